@@ -1,0 +1,66 @@
+"""Cures for checkpoint crashes, hangs and corruption in NeMo, Megatron-Core and Apex.
+
+Importing this package installs the fixes. It imports neither torch nor the code it patches.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from . import catalog, settings
+from .engine import FixStatus
+from .errors import CheckpointError, NemoCkptFixError, PatchError, SettingsError
+from .metrics import SaveRecord, on_save
+from .version import __version__
+
+__all__ = [
+    "CheckpointError",
+    "FixStatus",
+    "NemoCkptFixError",
+    "PatchError",
+    "SaveRecord",
+    "SettingsError",
+    "__version__",
+    "install",
+    "on_save",
+    "release_memory",
+    "status",
+    "uninstall",
+    "warm_up",
+]
+
+
+def install() -> None:
+    """Patch what is imported now, and the rest when it is. Does nothing if already installed."""
+    if not catalog.ENGINE.installed:
+        settings.reload()
+    catalog.ENGINE.install(catalog.chosen(settings.current()), settings.current().strict)
+
+
+def uninstall() -> None:
+    """Put upstream's code back. Other tools' wrappers stay. Finalize async saves first."""
+    catalog.ENGINE.uninstall()
+
+
+def status() -> dict[str, FixStatus]:
+    """Each fix by name: applied, waiting, skipped or disabled, and why."""
+    return catalog.ENGINE.status()
+
+
+def warm_up(groups: Iterable[Any] | None = None) -> None:
+    """Set up the NCCL communicators of these groups (default: the world) while memory is free.
+
+    This is a collective: the members of each group must reach it in the same order.
+    """
+    from .distributed import headroom
+
+    headroom.warm_up(groups)
+
+
+def release_memory() -> int:
+    """Free the host buffers kept for the next save. Returns their size in bytes."""
+    buffers = sys.modules.get(f"{__name__}.storage.buffers")
+    return int(buffers.POOL.release()) if buffers else 0
+
+
+install()

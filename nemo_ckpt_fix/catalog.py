@@ -1,0 +1,98 @@
+"""The one table of fixes: what each patches, behind which shape gate, with which wrapper."""
+
+from .engine import Engine, Patch
+from .errors import SettingsError
+from .settings import PREFIX, Settings, suggestion
+
+_APEX, _ASYNC, _SAVE, _GUARD = FIXES = (
+    "apex_state_dict",
+    "filesystem_async",
+    "dist_checkpointing",
+    "nccl_guard",
+)
+#: These sit on the training path, so they run only when asked for.
+OPT_IN = frozenset({_GUARD})
+
+_MCORE = "megatron.core.dist_checkpointing"
+_NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
+_ADAPTERS = ".fixes.megatron"
+
+
+def _async_package(package: str, queue: str) -> list[Patch]:
+    """Megatron and nvidia-resiliency-ext each have a copy of the same three modules."""
+    return [
+        Patch(_ASYNC, f"{package}.filesystem_async", f"{_ADAPTERS}.writer", "gate", {
+            "FileSystemWriterAsync.prepare_write_data": "prepare_write_data",
+            "FileSystemWriterAsync.get_save_function_and_args": "get_save_function_and_args",
+            "FileSystemWriterAsync.retrieve_write_results": "retrieve_write_results",
+            "_get_write_results_queue?": "results_queue",
+            "get_write_results_queue?": "results_queue",
+        }),
+        Patch(_ASYNC, f"{package}.{queue}", f"{_ADAPTERS}.queue", "gate", {
+            "AsyncCallsQueue.schedule_async_request": "schedule_async_request",
+            "AsyncCallsQueue.close": "close",
+            "AsyncCallsQueue.warmup_persistent_caller?": "warmup_persistent_caller",
+        }),
+        Patch(_SAVE, f"{package}.{queue}", f"{_ADAPTERS}.queue", "gate", {
+            "AsyncCallsQueue.maybe_finalize_async_calls": "maybe_finalize_async_calls",
+            "AsyncRequest.execute_sync": "execute_sync",
+        }),
+        _host_torch(f"{package}.{queue}", "HostFlags"),
+        _host_torch(f"{package}.state_dict_saver", "HostFlags"),
+    ]  # fmt: skip
+
+
+def _host_torch(module: str, proxy: str) -> Patch:
+    return Patch(_SAVE, module, f"{_ADAPTERS}.proxies", "gate", {"torch?": proxy})
+
+
+_COLLECTIVES = (
+    "allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "barrier",
+    "allgather", "_allgather_base", "all_gather_single", "allgather_coalesced",
+    "allgather_into_tensor_coalesced", "all_gather_single_coalesced",
+    "reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced",
+    "alltoall", "alltoall_base", "all_to_all_single", "send", "recv",
+)  # fmt: skip
+
+PATCHES = (
+    Patch(_APEX, "apex.contrib.optimizers.distributed_fused_adam", ".fixes.apex", "gate", {
+        "DistributedFusedAdam._state_dict_v2": "state_dict_v2",
+    }),
+    Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.save", "gate", {
+        "save": "save",
+        "save_config": "save_config",
+    }),
+    Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.load", "gate", {"load": "load"}),
+    # The package's own names matter only where another tool has wrapped them before us.
+    Patch(_SAVE, _MCORE, f"{_ADAPTERS}.save", "package_gate", {"save": "save"}),
+    Patch(_SAVE, _MCORE, f"{_ADAPTERS}.load", "package_gate", {"load": "load"}),
+    Patch(_SAVE, f"{_MCORE}.core", f"{_ADAPTERS}.load", "config_gate", {
+        "maybe_load_config": "maybe_load_config",
+    }),
+    _host_torch(f"{_MCORE}.serialization", "DurableSave"),
+    _host_torch(f"{_MCORE}.strategies.common", "DurableSave"),
+    *_async_package(f"{_MCORE}.strategies", "async_utils"),
+    *_async_package(_NVRX, "core"),
+    Patch(_GUARD, "torch.distributed.distributed_c10d", ".fixes.nccl_guard", "gate", {
+        f"ProcessGroup.{name}?": "guard" for name in _COLLECTIVES
+    }),
+)  # fmt: skip
+
+ENGINE = Engine(PATCHES)
+
+
+def chosen(settings: Settings) -> frozenset[str]:
+    """The fixes that the settings leave switched on."""
+    enabled = (frozenset(FIXES) - OPT_IN) | _named("ENABLE", settings.enable)
+    return enabled - _named("DISABLE", settings.disable)
+
+
+def _named(variable: str, names: tuple[str, ...]) -> frozenset[str]:
+    for name in names:
+        if name not in (*FIXES, "all"):
+            raise SettingsError(
+                f"{PREFIX}{variable}: there is no fix named {name!r}.{suggestion(name, FIXES)}"
+                f" Use all, or any of {', '.join(FIXES)}."
+            )
+    return frozenset(FIXES if "all" in names else names)

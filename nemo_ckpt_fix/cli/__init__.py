@@ -1,0 +1,55 @@
+"""The nemo-ckpt-fix command."""
+
+import argparse
+import importlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..version import __version__
+
+
+def patches_directory() -> Path:
+    """What goes on PYTHONPATH: beside the package, under one name in a wheel and one in git."""
+    root = Path(__file__).resolve().parents[2]
+    installed = root / "nemo_ckpt_fix_patches"
+    return installed if installed.is_dir() else root / "patches"
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="nemo-ckpt-fix",
+        description="Checkpoint fixes for NeMo, Megatron-Core and Apex.",
+        epilog="Exit codes: 0 good, 1 bad, 2 wrong usage.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, epilog=parser.epilog)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        return command
+
+    add("demo", "Run a two-rank Megatron job through real failures, stock and then patched.")
+    doctor = add("doctor", "Check that this node is ready: versions, fixes, gloo, NCCL, storage.")
+    doctor.add_argument("dir", nargs="?", type=Path, metavar="DIR", help="where checkpoints go")
+    verify = add("verify", "Check that checkpoints are whole. Reads only, and needs no GPU.")
+    verify.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a checkpoint, or a NeMo or Megatron-LM run"
+    )
+    verify.add_argument("--quick", action="store_true", help="skip the CRCs, and so the data")
+    add("path", "Print the directory to put on PYTHONPATH for auto-loading.")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    if options.command == "path":
+        path = str(patches_directory())
+        print(json.dumps({"path": path}) if options.json else path)
+        return 0
+    try:
+        good = importlib.import_module(f".{options.command}", __name__).run(options)
+    except KeyboardInterrupt:
+        return 130
+    return 0 if good else 1

@@ -1,0 +1,43 @@
+"""A small sharded state whose values say which step it is from, and a nearly full GPU."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
+
+from ...settings import MIB
+
+
+def state(step: int, tensors: int = 3, size: int = 256, device: str = "cpu") -> dict[str, Any]:
+    rank, world = dist.get_rank(), dist.get_world_size()
+    result: dict[str, Any] = {"step": step}
+    result["rng"] = ShardedObject("rng", (step, rank), (world,), (rank,))
+    for index in range(tensors):
+        generator = torch.Generator().manual_seed(step * 1_000_003 + index * 1009 + rank)
+        values = torch.rand(size + index, 4, generator=generator).to(device)
+        result[f"w{index}"] = ShardedTensor.from_rank_offsets(f"w{index}", values, (0, rank, world))
+    return result
+
+
+def loaded_step(path: object, tensors: int = 3, size: int = 256, into: Any = None) -> int | str:
+    """Load a checkpoint. Returns its step, or "mixed" unless every value is of that step."""
+    loaded = dist_checkpointing.load(into or state(0, tensors, size), str(path))
+    expected = state(loaded["step"], tensors, size)
+    whole = loaded["rng"] == expected["rng"].data and all(
+        torch.equal(loaded[f"w{index}"].cpu(), expected[f"w{index}"].data) for index in range(tensors)
+    )
+    return int(loaded["step"]) if whole else "mixed"
+
+
+def fill_gpu(leave_mib: int) -> list[torch.Tensor]:
+    """Live tensors that leave about that much free. Drop them, and PyTorch's cache holds it."""
+    blocks = []
+    for size in (4096 * MIB, 256 * MIB, 20 * MIB, MIB):
+        while torch.cuda.mem_get_info()[0] - max(size, 2 * MIB) >= leave_mib * MIB:
+            try:
+                blocks.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+            except torch.cuda.OutOfMemoryError:
+                break
+    return blocks

@@ -1,0 +1,74 @@
+"""Lets any megatron-core run without a GPU and on a newer torch than its own.
+
+Only for the demo, the tests and the benchmarks, stock and patched alike. A real job needs none.
+"""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.distributed.checkpoint import filesystem
+
+_PACKAGE = "megatron.core.dist_checkpointing"
+
+
+def without_gpu() -> None:
+    vars(torch.cuda).update(current_device=lambda: "cpu", synchronize=lambda *_: None)
+
+
+def import_megatron() -> Any:
+    """Returns megatron.core.dist_checkpointing."""
+    import numpy
+
+    vars(numpy).setdefault("product", numpy.prod)
+    os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    # Asking CUDA itself whether it is there would keep forked ranks from using it.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    try:
+        package = importlib.import_module(_PACKAGE)
+    except (ImportError, AttributeError, NameError):
+        if importlib.util.find_spec("triton") or not importlib.util.find_spec("megatron"):
+            raise
+        package = _import_without_triton()
+    strategy = importlib.import_module(f"{_PACKAGE}.strategies.torch")
+    writer = importlib.import_module(f"{_PACKAGE}.strategies.filesystem_async")
+    if "transforms" in inspect.signature(filesystem._write_item).parameters:
+        _adapt_write_item(writer)
+    planner = strategy.MCoreSavePlanner
+    if hasattr(planner, "_add_non_coordinator_iobytes_request") and torch.__version__ >= "2.4":
+        planner._add_non_coordinator_iobytes_request = lambda *_: None
+    return package
+
+
+def _import_without_triton() -> Any:
+    importlib.import_module("torch._dynamo")  # It would take the stand-in for the real thing.
+    for name in [name for name in sys.modules if name.startswith("megatron")]:
+        del sys.modules[name]
+    names = ("triton", "triton.language")
+    sys.modules.update(dict.fromkeys(names, mock.MagicMock(__version__="3.0.0")))
+    try:
+        return importlib.import_module(_PACKAGE)
+    finally:
+        for name in names:
+            del sys.modules[name]
+
+
+def _adapt_write_item(writer: Any) -> None:
+    """torch's private _write_item has gained an argument at each end."""
+    write_item: Any = filesystem._write_item
+    extra = {}
+    if hasattr(filesystem, "SerializationFormat"):
+        extra["serialization_format"] = filesystem.SerializationFormat.TORCH_SAVE
+
+    @functools.wraps(write_item)
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        first = [filesystem._StorageWriterTransforms()] if len(args) == 4 else []
+        return write_item(*first, *args, **(extra | kwargs))
+
+    writer._write_item = adapted

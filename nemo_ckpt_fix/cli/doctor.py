@@ -1,0 +1,164 @@
+"""`doctor`: is this node ready for a job that uses the fixes?"""
+
+import argparse
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from .. import settings
+from ..settings import MIB
+from ..storage import durable
+from ..version import __version__
+from . import patches_directory
+
+_PATIENCE = 300
+#: Settings that are reported to let NCCL start on a virtual GPU.
+_LEADS = (
+    {"NCCL_CUMEM_ENABLE": "0"},
+    {"NCCL_CUMEM_ENABLE": "0", "NCCL_CUMEM_HOST_ENABLE": "0"},
+)
+_WHO_LOADED = """import json, sys
+custom = getattr(sys.modules.get("sitecustomize"), "__file__", None)
+print("\\n" + json.dumps({"loaded": "nemo_ckpt_fix" in sys.modules, "sitecustomize": custom}))"""
+
+
+class Finding(NamedTuple):
+    check: str
+    result: Literal["ok", "note", "FAIL"]
+    detail: str
+
+
+def _ask(arguments: list[str], environment: dict[str, str]) -> dict[str, Any]:
+    try:
+        child = subprocess.run(
+            [sys.executable, *arguments], env=os.environ | environment, timeout=_PATIENCE,
+            capture_output=True, text=True, errors="replace", check=False,
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        return {"error": f"no answer in {_PATIENCE} s"}
+    for line in reversed(child.stdout.splitlines()):
+        with suppress(ValueError):
+            if isinstance(answer := json.loads(line), dict):
+                return answer
+    return {"error": f"exit code {child.returncode}: {child.stderr.strip()[-400:]}"}
+
+
+def _probe(name: str, environment: dict[str, str]) -> dict[str, Any]:
+    path = [os.environ.get("PYTHONPATH"), str(patches_directory().parent)]
+    own = {"PYTHONPATH": os.pathsep.join(filter(None, path)), "NEMO_CKPT_FIX_STRICT": "0"}
+    return _ask(["-m", f"{__package__}.probes", name], own | environment)
+
+
+def _fixes(stack: dict[str, Any]) -> Iterator[Finding]:
+    for name, status in stack["fixes"].items():
+        state, reason = status["state"], status["reason"]
+        if state == "applied":
+            yield Finding(name, "ok", "fits")
+        elif state == "skipped":
+            yield Finding(name, "FAIL", f"does not fit: {reason}")
+        elif state == "waiting":
+            yield Finding(name, "note", stack["unimportable"].get(name, reason))
+        else:
+            yield Finding(name, "note", f"{state} {reason}")
+
+
+def _autoload() -> Finding:
+    found = _ask(["-c", _WHO_LOADED], {})
+    entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    on_path = patches_directory().resolve() in [Path(entry).resolve() for entry in entries]
+    if "error" in found:
+        return Finding("auto-load", "FAIL", f"Python does not start: {found['error']}")
+    if found["loaded"]:
+        return Finding("auto-load", "ok", "active")
+    if on_path:
+        hidden = f"hidden by {found['sitecustomize']}; put {patches_directory()} first on PYTHONPATH"
+        return Finding("auto-load", "FAIL", hidden)
+    if settings.current().autoload:
+        return Finding("auto-load", "FAIL", "NEMO_CKPT_FIX_AUTOLOAD needs the wheel installed")
+    return Finding("auto-load", "note", "off; the training script must `import nemo_ckpt_fix`")
+
+
+def _gloo(problem: str) -> Finding:
+    advice = "set GLOO_SOCKET_IFNAME to an interface that all nodes share"
+    if problem:
+        return Finding("gloo", "FAIL", f"{problem}; {advice}")
+    where = os.environ.get("GLOO_SOCKET_IFNAME")
+    if not where:
+        where = "127.0.0.1"  # gloo's own choice when the host name does not resolve.
+        with suppress(OSError):
+            where = socket.gethostbyname(socket.gethostname())
+    if where == "lo" or where.startswith("127."):
+        return Finding("gloo", "note", f"listens on {where}, which serves one node only; {advice}")
+    return Finding("gloo", "ok", f"listens on {where}")
+
+
+def diagnose_nccl(start: Callable[[dict[str, str]], dict[str, Any]]) -> Finding:
+    found = start({})
+    if "error" not in found:
+        return Finding("nccl", "ok", f"a communicator starts, and takes {found['took'] // MIB} MiB")
+    failure = f"cannot start ({found['error']})"
+    if found.get("free", 1) < found.get("total", 0) / 2:
+        busy = f"only {found['free'] // MIB} MiB of the GPU is free; run this on an empty card"
+        return Finding("nccl", "FAIL", f"{failure}, but {busy}")
+    for lead in _LEADS:
+        if "error" not in start(lead):
+            cure = " ".join(f"{name}={value}" for name, value in lead.items())
+            return Finding("nccl", "FAIL", f"{failure}. It starts with {cure}: set that in the job")
+    return Finding(
+        "nccl", "FAIL",
+        f"{failure} on an empty card, even without cuMem. The platform or the NCCL_* settings are"
+        " at fault, and retrying cannot help. On a vGPU, ask for unified memory to be enabled in"
+        " the hypervisor.",
+    )  # fmt: skip
+
+
+def _storage(folder: Path) -> Finding:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder) as scratch:
+            durable.write(Path(scratch, "a"), lambda stream: stream.write(bytes(4096)))
+            os.replace(Path(scratch, "a"), Path(scratch, "b"))
+            durable.sync(scratch)
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        return Finding("storage", "FAIL", f"cannot write in {str(folder)!r}: {error.strerror}")
+    return Finding("storage", "ok", f"{str(folder)!r} can be written, {free / 1e9:,.1f} GB free")
+
+
+def _findings(stack: dict[str, Any], folder: Path | None) -> Iterator[Finding]:
+    if "error" in stack:
+        yield Finding("imports", "FAIL", stack["error"])
+    else:
+        yield from _fixes(stack)
+    yield _autoload()
+    yield _gloo(stack["gloo"]) if "gloo" in stack else Finding("gloo", "note", "needs torch")
+    if stack.get("gpus"):
+        yield diagnose_nccl(lambda lead: _probe("nccl", lead))
+    else:
+        yield Finding("nccl", "note", "no GPU found")
+    if folder is not None:
+        yield _storage(folder.expanduser())
+
+
+def run(options: argparse.Namespace) -> bool:
+    stack = _probe("stack", {})
+    versions = {"nemo-ckpt-fix": __version__, **stack.get("versions", {})}
+    findings = list(_findings(stack, options.dir))
+    good = all(finding.result != "FAIL" for finding in findings)
+    host = socket.gethostname()
+    # One write, so that the reports of many nodes do not interleave under srun.
+    if options.json:
+        checks = [each._asdict() | {"result": each.result.lower()} for each in findings]
+        print(json.dumps({"host": host, "ok": good, "versions": versions, "checks": checks}))
+    else:
+        lines = [f"{host}: " + ", ".join(f"{name} {number}" for name, number in versions.items())]
+        lines += [f"  {each.result:<5}{each.check:<20}{each.detail}" for each in findings]
+        print("\n".join([*lines, f"{host}: {'ready' if good else 'NOT READY'}"]))
+    return good

@@ -1,0 +1,69 @@
+"""What `doctor` finds out in child processes, where a crash or a hang cannot take it along.
+
+Run as `python -m nemo_ckpt_fix.cli.probes NAME`. The last line of output is the answer.
+"""
+
+import importlib
+import importlib.metadata
+import json
+import platform
+import sys
+from contextlib import suppress
+from typing import Any
+
+from .. import catalog, status
+
+_PACKAGES = ("wrapt", "torch", "megatron-core", "nvidia-resiliency-ext", "nemo-toolkit", "apex")
+
+
+def stack() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    unimportable: dict[str, str] = {}
+    for patch in catalog.PATCHES:
+        try:
+            importlib.import_module(patch.module)
+        except Exception as error:
+            absent = isinstance(error, ModuleNotFoundError) and patch.module.startswith(error.name or "?")
+            top = patch.module.partition(".")[0]
+            why = f"{top} is not installed" if absent else f"importing {top} fails: {error!r}"
+            unimportable.setdefault(patch.fix, why)
+    found: dict[str, Any] = {
+        "versions": versions,
+        "fixes": {name: vars(each) for name, each in status().items()},
+        "unimportable": unimportable,
+    }
+    if "megatron.core" in sys.modules:  # A container's copy may be a checkout without metadata.
+        versions.setdefault("megatron-core", getattr(sys.modules["megatron.core"], "__version__", "?"))
+    if "torch.distributed" in sys.modules:
+        import torch
+
+        from ..distributed.links import GlooLink
+
+        found |= {"gloo": GlooLink.probe(), "gpus": torch.cuda.device_count()}
+        if found["gpus"]:
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return found
+
+
+def nccl() -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    found: dict[str, Any] = {}
+    try:
+        found["free"], found["total"] = torch.cuda.mem_get_info()
+        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+        dist.all_gather_object([None], "ping")
+        torch.cuda.synchronize()
+        found["took"] = found["free"] - torch.cuda.mem_get_info()[0]
+        dist.destroy_process_group()
+    except Exception as error:
+        found["error"] = " ".join(str(error).split())
+    return found
+
+
+if __name__ == "__main__":
+    print("\n" + json.dumps({"stack": stack, "nccl": nccl}[sys.argv[1]]()), flush=True)

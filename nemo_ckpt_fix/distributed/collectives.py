@@ -1,0 +1,242 @@
+"""Sends the collectives of an attempt over its channel, which makes each a status round too.
+
+torch.distributed's functions are wrapped only while an attempt runs, and pass other threads by.
+Each function below takes the arguments of its namesake and says how the host would do it.
+"""
+
+import ctypes
+import operator
+import pickle
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import wrapt
+
+from .attempt import Attempt, current
+from .channel import Channel
+
+#: Up to this many elements, a tensor is a flag or a count rather than data.
+_SMALL = 1024
+_PIECE = 64 << 20
+
+Round = Callable[..., Any]
+
+
+class _Call(NamedTuple):
+    group: Any
+    #: None if only the group itself can do it.
+    on_host: Callable[[Round, Channel], None] | None
+    #: The tensors that it moves.
+    tensors: tuple[torch.Tensor, ...] = ()
+    async_op: bool = False
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    host = tensor.detach().cpu().contiguous()
+    return ctypes.string_at(host.data_ptr(), host.numel() * host.element_size())
+
+
+def _fill(tensor: torch.Tensor, data: bytes) -> None:
+    if data:
+        host = torch.frombuffer(bytearray(data), dtype=tensor.dtype)
+        tensor.detach().copy_(host.view(tensor.shape))
+
+
+def _index(channel: Channel, rank: int | None, group_rank: int | None) -> int:
+    return channel.ranks.index(rank or 0) if group_rank is None else group_rank
+
+
+def _gather(round_: Round, channel: Channel, own: bytes, root: int | None) -> list[bytes]:
+    def deal(parts: list[bytes], ranks: range) -> list[bytes] | None:
+        return parts if root is None or root in ranks else None
+
+    parts: list[bytes] = round_([own], operator.add, deal)
+    return parts
+
+
+def _gather_objects(round_: Round, channel: Channel, own: Any, root: int | None, out: Any) -> None:
+    needed_elsewhere = channel.size > 1 and root != channel.index
+    parts = _gather(round_, channel, pickle.dumps(own) if needed_elsewhere else b"", root)
+    if root in (None, channel.index):
+        for index, part in enumerate(parts):
+            out[index] = own if index == channel.index else pickle.loads(part)
+
+
+def barrier(group: Any = None, async_op: bool = False, *_: Any, **__: Any) -> _Call:
+    return _Call(group, lambda round_, _: round_(), (), async_op)
+
+
+def all_gather_object(object_list: Any, obj: Any, group: Any = None, **_: Any) -> _Call:
+    return _Call(group, partial(_gather_objects, own=obj, root=None, out=object_list))
+
+
+def gather_object(
+    obj: Any, object_gather_list: Any = None, dst: int | None = None, group: Any = None,
+    group_dst: int | None = None, **_: Any,
+) -> _Call:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        _gather_objects(round_, channel, obj, _index(channel, dst, group_dst), object_gather_list)
+
+    return _Call(group, on_host)
+
+
+def broadcast_object_list(
+    object_list: Any, src: int | None = None, group: Any = None, device: Any = None,
+    group_src: int | None = None, **_: Any,
+) -> _Call:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        if channel.index != _index(channel, src, group_src):
+            object_list[:] = pickle.loads(round_())
+        elif channel.size > 1:
+            round_(pickle.dumps(list(object_list)))
+
+    return _Call(group, on_host)
+
+
+def scatter_object_list(
+    scatter_object_output_list: Any, scatter_object_input_list: Any = None,
+    src: int | None = None, group: Any = None, group_src: int | None = None, **_: Any,
+) -> _Call:  # fmt: skip
+    def deal(parts: dict[int, bytes], ranks: range) -> dict[int, bytes]:
+        return {index: parts[index] for index in ranks}
+
+    def on_host(round_: Round, channel: Channel) -> None:
+        parts = None
+        if channel.index == _index(channel, src, group_src):
+            parts = dict(enumerate(map(pickle.dumps, scatter_object_input_list)))
+        scatter_object_output_list[0] = pickle.loads(round_(parts, deal=deal)[channel.index])
+
+    return _Call(group, on_host)
+
+
+def all_reduce(
+    tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> _Call:
+    known: list[tuple[Any, Callable[[Any, Any], Any]]] = [
+        (dist.ReduceOp.SUM, operator.add),
+        (dist.ReduceOp.MAX, max),
+        (dist.ReduceOp.MIN, min),
+    ]
+    combine = next((function for kind, function in known if op == kind), None)
+
+    def on_host(round_: Round, _: Channel) -> None:
+        assert combine is not None
+        own = tensor.detach().cpu().flatten().tolist()
+        values = round_(own, lambda first, second: list(map(combine, first, second)))
+        _fill(tensor, to_bytes(torch.tensor(values, dtype=tensor.dtype, device="cpu")))
+
+    possible = combine is not None and tensor.numel() <= _SMALL
+    return _Call(group, on_host if possible else None, (tensor,), async_op)
+
+
+def broadcast(
+    tensor: torch.Tensor, src: int | None = None, group: Any = None, async_op: bool = False,
+    group_src: int | None = None,
+) -> _Call:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        sending = channel.index == _index(channel, src, group_src)
+        pieces = [tensor]
+        if tensor.is_contiguous():
+            pieces = tensor.detach().view(-1).split(_PIECE // tensor.element_size())
+        for piece in pieces:
+            if sending:
+                round_(to_bytes(piece))
+            else:
+                _fill(piece, round_())
+
+    return _Call(group, on_host, (tensor,), async_op)
+
+
+def all_gather(
+    tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+) -> _Call:
+    def on_host(round_: Round, channel: Channel) -> None:
+        parts = _gather(round_, channel, to_bytes(tensor), None)
+        for out, part in zip(tensor_list, parts, strict=True):
+            _fill(out, part)
+
+    return _Call(group, on_host, tuple(tensor_list), async_op)
+
+
+def gather(
+    tensor: torch.Tensor, gather_list: Any = None, dst: int | None = None, group: Any = None,
+    async_op: bool = False, group_dst: int | None = None,
+) -> _Call:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        root = _index(channel, dst, group_dst)
+        parts = _gather(round_, channel, to_bytes(tensor), root)
+        for out, part in zip(gather_list, parts, strict=True) if channel.index == root else ():
+            _fill(out, part)
+
+    return _Call(group, on_host, (tensor,), async_op)
+
+
+_REDIRECTED: tuple[Callable[..., _Call], ...] = (
+    barrier, all_gather_object, gather_object, broadcast_object_list, scatter_object_list,
+    all_reduce, broadcast, all_gather, gather,
+)  # fmt: skip
+
+
+class _Finished:
+    """The handle of an async_op that the host has already done."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+def _goes_on_device(attempt: Attempt, channel: Channel, step: str, call: _Call) -> bool:
+    bulk = any(each.is_cuda and each.numel() > _SMALL for each in call.tensors)
+    if channel.on_host and call.on_host and (channel.size == 1 or not bulk):
+        return False
+    return attempt.vote_for_device(step, channel) or call.on_host is None
+
+
+def _redirect(
+    describe: Callable[..., _Call], wrapped: Any, _: object, args: Any, kwargs: Any
+) -> Any:
+    attempt = current()
+    if attempt is None:
+        return wrapped(*args, **kwargs)
+    call, step = describe(*args, **kwargs), describe.__name__
+    channel = attempt.channel(call.group)
+    if channel is None:
+        return wrapped(*args, **kwargs)
+    if _goes_on_device(attempt, channel, step, call):
+        return attempt.on_device(step, channel, lambda: wrapped(*args, **kwargs))
+    assert call.on_host is not None
+    call.on_host(partial(attempt.round, step, channel=channel), channel)
+    return _Finished() if call.async_op else None
+
+
+_lock = threading.Lock()
+_users = 0
+_wrappers: dict[str, Any] = {}
+
+
+@contextmanager
+def redirected() -> Iterator[None]:
+    global _users
+    with _lock:
+        _users += 1
+        for describe in _REDIRECTED if _users == 1 else ():
+            name = describe.__name__
+            wrapper = wrapt.FunctionWrapper(getattr(dist, name), partial(_redirect, describe))
+            setattr(dist, name, _wrappers.setdefault(name, wrapper))
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            while _wrappers and not _users:
+                name, wrapper = _wrappers.popitem()
+                # Under another tool's wrapper ours has to stay, and passes every call through.
+                if getattr(dist, name) is wrapper:
+                    setattr(dist, name, wrapper.__wrapped__)

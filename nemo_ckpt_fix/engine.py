@@ -1,0 +1,143 @@
+"""Applies each patch when its module is imported, and keeps their state. Knows no fix."""
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal
+
+import wrapt
+
+from .errors import Misfit, PatchError
+from .ledger import Ledger
+from .log import logger, rank
+from .version import __version__
+
+
+@dataclass(frozen=True, eq=False)
+class Patch:
+    """The changes to one upstream module. All of them are made, or none."""
+
+    fix: str
+    module: str
+    #: Our module that holds the gate and the wrappers. It is imported only after `module`.
+    adapter: str
+    #: A function of the upstream module that raises Misfit.
+    gate: str
+    #: Attribute of `module` -> wrapper. A final "?" marks one that only some releases have.
+    targets: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class FixStatus:
+    state: Literal["applied", "waiting", "skipped", "disabled"]
+    reason: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.state} ({self.reason})" if self.reason else self.state
+
+
+class Engine:
+    def __init__(self, patches: Sequence[Patch]) -> None:
+        self.installed = False
+        self._patches = patches
+        self._chosen: frozenset[str] = frozenset()
+        self._strict = False
+        self._announced = False
+        self._ledger = Ledger()
+        self._hooked: set[str] = set()
+        #: Why a patch was skipped, or "" if it was applied. Absent while it waits.
+        self._outcomes: dict[Patch, str] = {}
+
+    def install(self, chosen: frozenset[str], strict: bool) -> None:
+        self.installed, self._chosen, self._strict = True, chosen, strict
+        for name in {patch.module for patch in self._waiting()}:
+            if name not in sys.modules and name not in self._hooked:
+                self._hooked.add(name)
+                wrapt.register_post_import_hook(functools.partial(self._imported, name), name)
+            elif name in sys.modules and not _finished(name):
+                logger.warning(
+                    "%s is in the middle of its import; if status() says that its fix still"
+                    " waits, call install() again, or import nemo_ckpt_fix earlier", name,
+                )  # fmt: skip
+        self._apply_ready()
+
+    def uninstall(self) -> None:
+        # wrapt cannot unregister a hook. Ours find nothing waiting from here on.
+        self.installed, self._chosen, self._announced = False, frozenset(), False
+        self._outcomes.clear()
+        self._ledger.undo()
+
+    def status(self) -> dict[str, FixStatus]:
+        return {patch.fix: self._status(patch.fix) for patch in self._patches}
+
+    def _status(self, fix: str) -> FixStatus:
+        if fix not in self._chosen:
+            return FixStatus("disabled", "by the settings" if self.installed else "not installed")
+        outcomes = [why for patch, why in self._outcomes.items() if patch.fix == fix]
+        if any(outcomes):
+            return FixStatus("skipped", "; ".join(filter(None, outcomes)))
+        if outcomes:
+            return FixStatus("applied")
+        module = next(patch.module for patch in self._patches if patch.fix == fix)
+        return FixStatus("waiting", f"{module} is not imported")
+
+    def _waiting(self) -> list[Patch]:
+        return [p for p in self._patches if p.fix in self._chosen and p not in self._outcomes]
+
+    def _imported(self, name: str, module: ModuleType) -> None:
+        self._hooked.discard(name)
+        try:
+            self._apply_ready(name)
+        except PatchError as error:
+            # Raising would only fail this import, which callers catch, and which passes
+            # unpatched the second time.
+            print(f"[nemo_ckpt_fix] {error}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _apply_ready(self, just_imported: str = "") -> None:
+        for patch in self._waiting():
+            ready = patch.module == just_imported or _finished(patch.module)
+            # Importing an adapter can fire another hook, which may have dealt with this patch.
+            if ready and patch not in self._outcomes:
+                self._apply(patch)
+        misfits = "; ".join(filter(None, self._outcomes.values()))
+        if misfits and self._strict:
+            raise PatchError(f"NEMO_CKPT_FIX_STRICT is set and a patch does not fit: {misfits}")
+        if self._outcomes and not self._announced and rank() == 0:
+            self._announced = True
+            usable = [f for f, s in self.status().items() if s.state in ("applied", "waiting")]
+            logger.info("version %s active: %s", __version__, ", ".join(usable) or "no fix")
+
+    def _apply(self, patch: Patch) -> None:
+        self._outcomes[patch] = ""
+        module = sys.modules[patch.module]
+        try:
+            adapter = importlib.import_module(patch.adapter, __package__)
+            getattr(adapter, patch.gate)(module)
+            self._ledger.replace(list(_targets(patch, module, adapter)))
+        except Exception as error:
+            why = str(error) if isinstance(error, Misfit) else repr(error)
+            self._outcomes[patch] = f"{patch.module}: {why}"
+            logger.warning("%s does not fit and leaves %s alone: %s", patch.fix, patch.module, why)
+
+
+def _finished(name: str) -> bool:
+    module = sys.modules.get(name)
+    spec = getattr(module, "__spec__", None)
+    return module is not None and not getattr(spec, "_initializing", False)
+
+
+def _targets(
+    patch: Patch, module: ModuleType, adapter: ModuleType
+) -> Iterator[tuple[object, str, Callable[..., Any]]]:
+    for target, wrapper in patch.targets.items():
+        *path, name = target.rstrip("?").split(".")
+        owner = functools.reduce(getattr, path, module)
+        if hasattr(owner, name):
+            yield owner, name, getattr(adapter, wrapper)
+        elif not target.endswith("?"):
+            raise Misfit(f"it has no {target}")

@@ -1,0 +1,57 @@
+"""Stand in for the name `torch` in a few upstream modules. Outside an attempt they do nothing."""
+
+import os
+from types import ModuleType
+from typing import IO, Any
+
+import torch
+import wrapt
+
+from ...distributed.attempt import current
+from ...errors import Final, Misfit
+from ...storage import durable
+
+
+def gate(module: ModuleType) -> None:
+    if getattr(module, "torch", torch).__name__ != "torch":
+        raise Misfit("its `torch` is not PyTorch")
+
+
+def _on_host() -> bool:
+    attempt = current()
+    return attempt is not None and attempt.root.on_host
+
+
+class _HostCuda(wrapt.ObjectProxy):  # type: ignore[misc]
+    def current_device(self) -> Any:
+        return "cpu" if _on_host() else self.__wrapped__.current_device()
+
+
+class HostFlags(wrapt.ObjectProxy):  # type: ignore[misc]
+    """These modules put their flags on the GPU only for NCCL's sake, which a full card refuses."""
+
+    @property
+    def cuda(self) -> Any:
+        return _HostCuda(self.__wrapped__.cuda)
+
+    def tensor(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__.tensor(*args, **{**kwargs, "device": "cpu"} if _on_host() else kwargs)
+
+
+class DurableSave(wrapt.ObjectProxy):  # type: ignore[misc]
+    """torch.save to a path neither syncs, nor says more of a full disk than "unexpected pos"."""
+
+    def save(self, value: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+        def fill(stream: IO[bytes]) -> None:
+            try:
+                self.__wrapped__.save(value, stream, *args, **kwargs)
+            except RuntimeError as error:
+                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+        if current() is None or not isinstance(path, str | os.PathLike):
+            self.__wrapped__.save(value, path, *args, **kwargs)
+            return
+        try:
+            durable.write(path, fill)
+        except OSError as error:
+            raise Final from error

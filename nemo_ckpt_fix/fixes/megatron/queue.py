@@ -1,0 +1,99 @@
+"""AsyncCallsQueue: our requests run on threads, and polling and finalizers are in lock-step.
+
+A request that is not ours may rely on fork for its snapshot, so it goes upstream's way.
+"""
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from ...distributed.attempt import current
+from ...distributed.lockstep import Together
+from ...storage.writer import WriteJob
+from .. import shapes
+from . import writer
+from .calls import error_class
+
+
+def gate(module: ModuleType) -> None:
+    queue = module.AsyncCallsQueue
+    shapes.need(module.AsyncRequest._fields, "async_fn async_fn_args finalize_fns", "AsyncRequest")
+    shapes.need(module._ActiveAsyncRequest._fields, "async_caller", "_ActiveAsyncRequest")
+    shapes.need_parameters(queue.schedule_async_request, "async_request")
+    polling = shapes.words(queue.maybe_finalize_async_calls)
+    shapes.need(polling, "async_calls is_current_async_call_done", queue.__name__)
+
+
+class ThreadCaller:
+    """Takes the place of upstream's forking and persistent callers for one request."""
+
+    def __init__(self, job: WriteJob) -> None:
+        self.job = job
+
+    def schedule_async_call(self, request: Any) -> None:
+        """Upstream is handed the request without its function, so there is nothing to do."""
+
+    def is_current_async_call_done(self, blocking: bool = False, no_dist: bool = False) -> bool:
+        if no_dist:
+            if blocking:
+                self.job.finish(writer.stall_limit())
+            return not self.job.running
+        attempt = current()
+        if attempt is not None:
+            return writer.all_ended([self.job], attempt, blocking=blocking)
+        polling = Together("waiting for an async save", error=error_class())
+        return polling.run(lambda own: writer.all_ended([self.job], own, blocking=blocking))
+
+
+def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
+    (request,) = (*args, *kwargs.values())
+    job = next((each for each in request.async_fn_args if isinstance(each, WriteJob)), None)
+    if job is None:
+        return wrapped(request)
+    caller = ThreadCaller(job)
+    # Merely constructing a persistent caller starts multiprocessing's resource tracker.
+    queue._get_async_caller = lambda: caller
+    try:
+        index = wrapped(request._replace(async_fn=None))
+    finally:
+        del queue._get_async_caller
+    queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
+    if request.async_fn is writer.write:
+        job.start()
+    else:
+        job.run_through(lambda: request.async_fn(*request.async_fn_args, **_keywords(request)))
+    return index
+
+
+def _keywords(request: Any) -> dict[str, Any]:
+    return getattr(request, "async_fn_kwargs", None) or {}
+
+
+def warmup_persistent_caller(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    """No worker is needed. Upstream still starts one on demand for a request that is not ours."""
+
+
+def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
+    calls = getattr(queue, "async_calls", ())
+    ours = [call for call in calls if isinstance(call.async_caller, ThreadCaller)]
+    if ours and any((*args[:1], kwargs.get("abort"))):
+        for call in ours:
+            call.async_caller.job.close("the save was aborted")
+            calls.remove(call)
+    elif ours and not sys.is_finalizing():
+        # nvidia-resiliency-ext would skip this, having never started its worker.
+        queue.maybe_finalize_async_calls(blocking=True)
+    return wrapped(*args, **kwargs)
+
+
+def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
+    if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
+        return wrapped(*args, **kwargs)
+    finalizing = Together("finalizing an async save", error=error_class())
+    return finalizing.run(lambda _: wrapped(*args, **kwargs))
+
+
+def execute_sync(wrapped: Any, request: Any, args: Any, kwargs: Any) -> Any:
+    if current() is not None:
+        return wrapped(*args, **kwargs)
+    return Together("running a save", error=error_class()).run(lambda _: wrapped(*args, **kwargs))

@@ -1,0 +1,44 @@
+"""Makes room on the GPU before a group's first use of each collective, anywhere in the job.
+
+The methods of ProcessGroup are wrapped rather than torch.distributed's functions: that reaches
+code which imported the functions by name, and torch.compile, which knows the functions by
+identity, finds them as they were.
+"""
+
+import weakref
+from types import ModuleType
+from typing import Any
+
+from . import shapes
+
+_POINT_TO_POINT = ("send", "recv")
+#: By id() of the group, since a weak dictionary would cost more than the rest of the call.
+_used: dict[int, set[object]] = {}
+
+
+def gate(module: ModuleType) -> None:
+    shapes.need(dir(module.ProcessGroup), "allreduce broadcast allgather", "ProcessGroup")
+
+
+def guard(wrapped: Any, group: Any, args: Any, kwargs: Any) -> Any:
+    use = wrapped.__name__
+    if use in _POINT_TO_POINT:
+        use = (use, *args[1:2])  # Each peer has a connection of its own.
+    if use not in _used.get(id(group), ()):
+        _first_use(group, use)
+    return wrapped(*args, **kwargs)
+
+
+def _first_use(group: Any, use: object) -> None:
+    import torch
+
+    from ..distributed import headroom
+
+    if any(device.type == "cuda" for device in group._device_types) and torch.cuda.is_available():
+        # Releasing the cache would break a capture, and before CUDA starts there is no cache.
+        if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+            return
+        headroom.make_room(headroom.for_nccl())
+    if id(group) not in _used:
+        weakref.finalize(group, _used.pop, id(group), None)
+    _used.setdefault(id(group), set()).add(use)

@@ -1,0 +1,55 @@
+"""Questions about upstream's code. Containers ship commits, so a version number tells nothing."""
+
+import inspect
+from collections.abc import Collection, Iterator
+from types import CodeType
+from typing import Any
+
+from ..errors import Misfit
+
+
+def innermost(function: Any) -> Any:
+    """Upstream's own function, under decorators and other tools' wrappers."""
+    function = inspect.unwrap(function)
+    if not _is_catch_all(function):
+        return function
+    # A wrapper written without functools.wraps keeps the original in a cell or a global.
+    held = inspect.getclosurevars(function)
+    inner = [f for f in (*held.nonlocals.values(), *held.globals.values()) if inspect.isfunction(f)]
+    upstream = ("megatron.", "apex.", "nvidia_resiliency_ext.")
+    return next((inspect.unwrap(f) for f in inner if f.__module__.startswith(upstream)), function)
+
+
+def _is_catch_all(function: Any) -> bool:
+    return inspect.isfunction(function) and bool(function.__code__.co_flags & inspect.CO_VARARGS)
+
+
+def words(function: Any) -> set[str]:
+    """Every name and string that a function's code mentions."""
+
+    def walk(code: CodeType) -> Iterator[str]:
+        yield from code.co_names
+        for constant in code.co_consts:
+            if isinstance(constant, CodeType):
+                yield from walk(constant)
+            parts = constant if isinstance(constant, tuple) else (constant,)
+            yield from (part for part in parts if isinstance(part, str))
+
+    return set(walk(innermost(function).__code__))
+
+
+def need(found: Collection[str], wanted: str, where: str) -> None:
+    missing = [name for name in wanted.split() if name not in found]
+    if missing:
+        raise Misfit(f"{where} has no {', '.join(missing)}")
+
+
+def need_parameters(function: Any, wanted: str) -> None:
+    need(inspect.signature(innermost(function)).parameters, wanted, f"{function.__qualname__}()")
+
+
+def bind(function: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
+    """A call's arguments by name, defaults included: releases differ in order and number."""
+    bound = inspect.signature(innermost(function)).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound

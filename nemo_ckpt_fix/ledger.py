@@ -1,0 +1,87 @@
+"""What was replaced where, so that aliases can follow a patch and all of it can be undone."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+
+class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
+    """Pickles and copies as a plain function does. wrapt's own wrapper refuses to."""
+
+    def __reduce_ex__(self, protocol: object) -> str:
+        return str(self.__qualname__)
+
+    def __copy__(self) -> "_Wrapper":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "_Wrapper":
+        return self
+
+
+@dataclass(eq=False)
+class _Entry:
+    owner: object
+    name: str
+    original: Any
+    replacement: Any = None
+    #: Cleared on undo, which silences a wrapper that another tool has wrapped or kept.
+    live: bool = True
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._entries: list[_Entry] = []
+
+    def replace(self, targets: Iterable[tuple[object, str, Callable[..., Any]]]) -> None:
+        """Wrap each `owner.name`: with a wrapt wrapper function, or in a proxy class."""
+        added = []
+        for owner, name, wrapper in targets:
+            original = inspect.getattr_static(owner, name)
+            if not self._covers(original):
+                added.append(self._wrap(_Entry(owner, name, original), wrapper))
+        self._entries += added
+        _rebind({id(each.original): each.replacement for each in added if _has_aliases(each)})
+
+    def undo(self) -> None:
+        entries, self._entries = self._entries, []
+        for entry in entries:
+            entry.live = False
+            if vars(entry.owner).get(entry.name) is entry.replacement:
+                setattr(entry.owner, entry.name, entry.original)
+        _rebind({id(each.replacement): each.original for each in entries if _has_aliases(each)})
+
+    @staticmethod
+    def _wrap(entry: _Entry, wrapper: Callable[..., Any]) -> _Entry:
+        if isinstance(wrapper, type):
+            entry.replacement = wrapper(entry.original)
+        else:
+            entry.replacement = _Wrapper(entry.original, wrapper, lambda: entry.live)
+        setattr(entry.owner, entry.name, entry.replacement)
+        return entry
+
+    def _covers(self, layer: object) -> bool:
+        """Whether one of our wrappers is in this stack already, as in a re-exported function."""
+        ours = {id(entry.replacement) for entry in self._entries}
+        return id(inspect.unwrap(layer, stop=lambda each: id(each) in ours)) in ours  # type: ignore[arg-type]
+
+
+def _has_aliases(entry: _Entry) -> bool:
+    return isinstance(entry.owner, ModuleType) and callable(entry.original)
+
+
+def _rebind(replacements: dict[int, object]) -> None:
+    """Make every `from x import y` that has already run point at the replacement of y."""
+    if not replacements:
+        return
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Not vars(): a lazy module would import itself on being asked.
+            namespace = object.__getattribute__(module, "__dict__")
+            for name, value in list(namespace.items()):
+                if id(value) in replacements:
+                    namespace[name] = replacements[id(value)]

@@ -1,0 +1,1 @@
+"""Checkpoint files: staging, writing, committing and verifying. Knows torch only."""

@@ -1,0 +1,145 @@
+"""Host memory for copies from the GPU: equal slabs, pinned where possible, and a bounded pool."""
+
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from .. import log, settings
+from ..settings import MIB
+
+SLAB = 16 * MIB
+_PORTABLE = 1  # cudaHostRegisterPortable
+
+
+class Slab:
+    """Not from torch's pinned allocator, which rounds sizes up and never gives memory back."""
+
+    def __init__(self) -> None:
+        # Shared, as CUDA's own pinned memory is: after a data loader's fork, a private mapping
+        # would be copied on write and the GPU would go on filling the old pages.
+        self._memory = mmap.mmap(-1, SLAB)
+        self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
+        self.view = memoryview(self._memory)
+        self.pinned = False
+
+    def pin(self) -> bool:
+        address = self.tensor.data_ptr()
+        ctypes.memset(address, 0, SLAB)  # The driver would fault the pages in under its lock.
+        self.pinned = int(torch.cuda.cudart().cudaHostRegister(address, SLAB, _PORTABLE)) == 0
+        if self.pinned:
+            weakref.finalize(self, _unpin, self._memory, address, os.getpid()).atexit = False
+        return self.pinned
+
+
+def _unpin(keep_mapped: Any, address: int, owner: int) -> None:
+    if os.getpid() == owner:
+        torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class Pool:
+    """Pinning is slower than copying, so slabs are kept for the next save."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        # A child must not reuse slabs: they are the very memory that its parent will reuse.
+        self._lock = threading.Lock()
+        self._free: list[Slab] = []
+        self._largest = 0
+
+    def take(self, count: int, device: torch.device | None) -> list[Slab]:
+        """Slabs that nobody else can see, pinned for `device` if it is a GPU."""
+        with self._lock:
+            self._largest = max(self._largest, count)
+            slabs, self._free = self._free[:count], self._free[count:]
+        slabs += [Slab() for _ in range(count - len(slabs))]
+        unpinned = [slab for slab in slabs if not slab.pinned]
+        if device is not None and device.type == "cuda" and unpinned:
+            _pin(unpinned, device)
+        return slabs
+
+    def give(self, slabs: list[Slab]) -> None:
+        """Only for slabs that no thread and no GPU copy can still reach."""
+        keep_mb = settings.current().keep_mb
+        with self._lock:
+            limit = self._largest if keep_mb is None else keep_mb * MIB // SLAB
+            self._free += slabs[: max(limit - len(self._free), 0)]
+
+    def release(self) -> int:
+        with self._lock:
+            freed, self._free, self._largest = self._free, [], 0
+        return len(freed) * SLAB
+
+
+def _pin(slabs: list[Slab], device: torch.device) -> None:
+    failed = threading.Event()
+
+    def pin(slab: Slab) -> None:
+        try:
+            with torch.cuda.device(device):
+                if failed.is_set() or not slab.pin():
+                    failed.set()
+        except RuntimeError:
+            failed.set()
+
+    # On other threads even for one slab: CUDA keeps a failure as the calling thread's last
+    # error, and the training loop's next kernel launch would report it as its own.
+    with ThreadPoolExecutor(min(len(slabs), thread_count()), "ckpt-pin") as threads:
+        list(threads.map(pin, slabs))
+    if failed.is_set():
+        log.logger.warning("rank %d: cannot pin host memory; copying without it", log.rank())
+
+
+POOL = Pool()
+
+_RANKS_ON_NODE = (
+    "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE", "SLURM_NTASKS_PER_NODE",
+)  # fmt: skip
+
+
+def thread_count() -> int:
+    """This rank's share of the node's cores, from 2 to 16."""
+    # Slurm writes "8(x4)" or "8,7".
+    counts = (os.environ.get(name, "").split("(")[0].split(",")[0] for name in _RANKS_ON_NODE)
+    neighbours = next((int(count) for count in counts if count.isdigit()), 1) or 1
+    share = min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // neighbours)
+    return settings.current().threads or min(max(share, 2), 16)
+
+
+def ring_size() -> int:
+    """How many slabs a streaming copy may use."""
+    return min(thread_count(), settings.current().staging_mb * MIB // SLAB)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory as a flat uint8 view."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def host_view(tensor: torch.Tensor) -> memoryview:
+    """A contiguous CPU tensor's memory. The caller keeps the tensor alive."""
+    size = tensor.numel() * tensor.element_size()
+    return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
+
+
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A compact CPU copy that is made without allocating on the GPU."""
+    tensor = tensor.detach()
+    if type(tensor) is not torch.Tensor:
+        # Quantized subclasses, such as Transformer Engine's, cannot be moved to the CPU.
+        quantized = tensor.is_cuda and "dequantize" in vars(type(tensor))
+        return (tensor.dequantize() if quantized else tensor).to("cpu", copy=True)
+    if tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_contiguous():
+        span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        flat = tensor.as_strided((span,), (1,)).cpu()
+        return flat.as_strided(tensor.shape, tensor.stride()).contiguous()
+    return tensor.to("cpu", copy=True)

@@ -1,0 +1,92 @@
+"""One data file being written: its segments arrive from several threads and go in in order."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from . import durable, records
+from .segments import Prepared
+
+
+class Placed(NamedTuple):
+    """Where an item's record lies."""
+
+    key: int
+    file: str
+    offset: int
+    length: int
+
+
+class DataFile:
+    """Strictly sequential, which is what network and object-store mounts do best."""
+
+    def __init__(self, folder: str, name: str, opener: Callable[[str], Any]) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+        self.placed: list[Placed] = []
+        self.error: BaseException | None = None
+        self.created = False
+        self._opener = opener
+        self._stream: Any = None
+        self._turn = threading.Condition()
+        self._next = 0
+        self._size = self._record_start = self._crc = 0
+
+    def append(self, index: int, pieces: list[Prepared], last: bool) -> None:
+        with self._turn:
+            self._turn.wait_for(lambda: self._next == index or self.error is not None)
+            if self.error is not None:
+                return
+        if not self.created:
+            self._stream, self.created = self._opener(self.path), True
+        self._write(self._frame(pieces))
+        if last:
+            if self._is_local():
+                durable.fsync(self._stream.fileno())
+            self._stream.close()  # NFS reports errors here, and an object store uploads here.
+        with self._turn:
+            self._next += 1
+            self._turn.notify_all()
+
+    def fail(self, error: BaseException) -> None:
+        with self._turn:
+            self.error = self.error or durable.name_file(error, self.path)
+            self._turn.notify_all()
+
+    def abandon(self) -> None:
+        """Close the file, once no thread is in append()."""
+        with suppress(Exception):
+            self._stream.close()
+
+    def _is_local(self) -> bool:
+        return "://" not in self.path
+
+    def _frame(self, pieces: list[Prepared]) -> list[memoryview | bytes]:
+        parts: list[memoryview | bytes] = []
+        for piece, data, crc in pieces:
+            if piece.first:
+                self._record_start = self._size
+            self._crc = crc if piece.first else records.join_crcs(self._crc, crc, len(data))
+            head = piece.envelope.head if piece.envelope and piece.first else b""
+            tail = piece.envelope.close(self._crc) if piece.envelope and piece.last else b""
+            parts += (head, data, tail)
+            self._size += len(head) + len(data) + len(tail)
+            if piece.last:
+                length = self._size - self._record_start
+                self.placed.append(Placed(piece.key, self.name, self._record_start, length))
+        return parts
+
+    def _write(self, parts: list[memoryview | bytes]) -> None:
+        if not self._is_local():
+            self._stream.write(b"".join(parts))
+            return
+        while parts:
+            written = os.writev(self._stream.fileno(), parts)
+            whole = 0
+            while whole < len(parts) and len(parts[whole]) <= written:
+                written -= len(parts[whole])
+                whole += 1
+            parts = parts[whole:]
+            if parts:
+                parts[0] = memoryview(parts[0])[written:]

@@ -1,0 +1,90 @@
+"""Fills large host tensors from the GPU at the speed of pinned memory, using little of it."""
+
+import ctypes
+import mmap
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+from . import buffers
+from .buffers import POOL, SLAB, Slab
+
+_HUGE_PAGE = 2 << 20
+_libc = ctypes.CDLL(None)
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
+    """Page faults are most of the cost of filling new memory. The kernel may decline."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length >= _HUGE_PAGE:
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+class Target(NamedTuple):
+    #: In elements of the source.
+    offset: int
+    #: Flat, on the CPU, of the source's dtype.
+    out: torch.Tensor
+
+
+class Download:
+    """The GPU fills one slab while threads empty the others."""
+
+    def __init__(self, device: torch.device) -> None:
+        count = buffers.ring_size() if device.type == "cuda" else 0
+        self._free = POOL.take(count, device)
+        self._busy: deque[tuple[Slab, Future[None]]] = deque()
+        self._threads = ThreadPoolExecutor(max(count, 1), "ckpt-copy")
+
+    def fetch(self, source: torch.Tensor, targets: list[Target]) -> None:
+        """Start the copies. The current stream may overwrite `source` as soon as this returns."""
+        if not source.is_cuda:
+            for offset, out in targets:
+                out.copy_(source[offset : offset + len(out)])
+            return
+        flat, width = buffers.as_bytes(source), source.element_size()
+        for start in range(0, len(flat), SLAB):
+            part = flat[start : start + SLAB]
+            moves = []
+            for offset, out in targets:
+                begin = offset * width - start
+                low, high = max(begin, 0), min(begin + out.nbytes, len(part))
+                if low < high:
+                    moves.append((out, low - begin, low, high - low))
+            if moves:
+                self._start(part, moves)
+
+    def _start(self, part: torch.Tensor, moves: list[tuple[torch.Tensor, int, int, int]]) -> None:
+        if not self._free:
+            self._wait_for_oldest()
+        slab = self._free.pop()
+        slab.tensor[: len(part)].copy_(part, non_blocking=True)
+        arrived = torch.cuda.Event(blocking=True)
+        arrived.record()
+
+        def empty() -> None:
+            arrived.synchronize()
+            for out, to, at, size in moves:
+                # Not copy_(), which would start a team of OpenMP threads from each of ours.
+                ctypes.memmove(out.data_ptr() + to, slab.tensor.data_ptr() + at, size)
+
+        self._busy.append((slab, self._threads.submit(empty)))
+
+    def _wait_for_oldest(self) -> None:
+        slab, emptied = self._busy.popleft()
+        emptied.result()
+        self._free.append(slab)
+
+    def finish(self) -> None:
+        while self._busy:
+            self._wait_for_oldest()
+        self._threads.shutdown()
+        POOL.give(self._free)
+
+    def abandon(self) -> None:
+        """Without waiting: a copy may be queued behind a collective that will never end."""
+        self._threads.shutdown(wait=False, cancel_futures=True)

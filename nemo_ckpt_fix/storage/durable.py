@@ -1,0 +1,85 @@
+"""File operations that survive a power cut, and are repeated if storage fails in passing."""
+
+import errno
+import itertools
+import os
+import time
+from collections.abc import Callable
+from typing import IO, TypeVar
+
+from .. import log, settings
+from ..transient import is_passing_io_error
+
+T = TypeVar("T")
+StrPath = str | os.PathLike[str]
+
+
+def name_file(error: BaseException, path: StrPath) -> BaseException:
+    """write() and fsync() do not say which file failed."""
+    if isinstance(error, OSError) and error.errno and not error.filename:
+        error.filename = os.fspath(path)
+    return error
+
+
+def may_repeat(error: BaseException, retry: int, action: str) -> bool:
+    """Whether to try again. If so, says so and waits first."""
+    config = settings.current()
+    if not is_passing_io_error(error) or retry >= config.retries:
+        return False
+    log.logger.warning(
+        "rank %d: %s; %s, retry %d of %d", log.rank(), error, action, retry + 1, config.retries
+    )
+    time.sleep(config.pause(retry))
+    return True
+
+
+def persist(operation: Callable[[], T], path: StrPath) -> T:
+    for retry in itertools.count():
+        try:
+            return operation()
+        except OSError as error:
+            if not may_repeat(name_file(error, path), retry, "doing it again"):
+                raise
+    raise AssertionError("unreachable")
+
+
+def fsync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems have nothing to sync, for directories above all.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+
+
+def sync(path: StrPath) -> None:
+    """Sync a file or a directory.
+
+    Only a directory is synced again after a failure: a file's dirty pages are gone by then, and
+    the second fsync would report success.
+    """
+
+    def once() -> None:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            fsync(descriptor)
+        except OSError as error:
+            name_file(error, path)
+            raise
+        finally:
+            os.close(descriptor)
+
+    if os.path.isdir(path):
+        persist(once, path)
+    else:
+        once()
+
+
+def write(path: StrPath, fill: Callable[[IO[bytes]], object]) -> None:
+    def once() -> None:
+        with open(path, "wb") as stream:
+            fill(stream)
+            stream.flush()
+            fsync(stream.fileno())
+
+    persist(once, path)

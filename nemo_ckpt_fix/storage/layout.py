@@ -1,0 +1,36 @@
+"""The names in a checkpoint directory, and which of them are provably a checkpoint's own."""
+
+import re
+from pathlib import Path
+
+#: Megatron calls a directory complete exactly when it holds this file.
+MARKER = "metadata.json"
+INDEX = ".metadata"
+COMMON = "common.pt"
+STAGE_PREFIX = ".nemo_ckpt_fix."
+JOURNAL = "commit.json"
+JOURNAL_VERSION = 1
+
+_FIXED = frozenset({MARKER, INDEX, f"{INDEX}.tmp", COMMON, "integrity.json"})
+_SHARD = re.compile(r"(.*)__\d+_\d+\.distcp")
+_STAGE = re.compile(re.escape(STAGE_PREFIX) + "[0-9a-f]{16}")
+
+
+def is_shard(name: str) -> bool:
+    return _SHARD.fullmatch(name) is not None
+
+
+def stages(names: list[str]) -> list[str]:
+    return sorted(name for name in names if _STAGE.fullmatch(name))
+
+
+def own_files(folder: Path, names: list[str]) -> list[str]:
+    """The names that a save wrote. Anything else in the directory belongs to someone else."""
+    prefixes = {name: match[1] for name in names if (match := _SHARD.fullmatch(name))}
+    index = b""
+    # "backup__0_0.distcp" may be a user's copy, or a shard under a separation hint. The index
+    # knows; searching its bytes spares us unpickling it.
+    if any(prefixes.values()) and INDEX in names:
+        index = (folder / INDEX).read_bytes()
+    shards = [name for name, prefix in prefixes.items() if not prefix or name.encode() in index]
+    return [name for name in names if name in _FIXED] + shards

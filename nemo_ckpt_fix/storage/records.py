@@ -1,0 +1,137 @@
+"""The bytes that surround a tensor's data to make it an ordinary torch.save record.
+
+A record is a zip archive without compression. Its data's CRC comes after the data, so a tensor
+can be streamed into the file piece by piece, and the rest depends on dtype and shape alone.
+torch.save builds the same for each tensor while holding the GIL, which stalls training.
+"""
+
+import functools
+import pickle
+import struct
+import sys
+import zlib
+from typing import NamedTuple
+
+import torch
+
+_STORAGES = {
+    torch.float64: b"Double", torch.float32: b"Float", torch.float16: b"Half",
+    torch.bfloat16: b"BFloat16", torch.int64: b"Long", torch.int32: b"Int",
+    torch.int16: b"Short", torch.int8: b"Char", torch.uint8: b"Byte", torch.bool: b"Bool",
+    torch.complex64: b"ComplexFloat", torch.complex128: b"ComplexDouble",
+}  # fmt: skip
+_ALIGNMENT = 64
+#: From this size on, a record needs zip's 64-bit fields.
+_ZIP64_FROM = 0xFFFF0000
+_OVERFLOW = 0xFFFFFFFF
+_CRC_FOLLOWS = 0x08
+_DATA = b"archive/data/0"
+
+
+class Envelope(NamedTuple):
+    head: bytes
+    #: The tail, cut at the two places that hold the data's CRC.
+    tail: tuple[bytes, bytes, bytes]
+
+    def close(self, crc: int) -> bytes:
+        return crc.to_bytes(4, "little").join(self.tail)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory, as it lies, is all there is to save."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dtype in _STORAGES
+        and tensor.layout == torch.strided
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.numel() > 0
+    )
+
+
+def _pickled(dtype: torch.dtype, shape: torch.Size) -> bytes:
+    def values(*items: object) -> bytes:
+        return b"".join(pickle.dumps(item, 2)[2:-1] for item in items)
+
+    def as_tuple(body: bytes) -> bytes:
+        return pickle.MARK + body + pickle.TUPLE
+
+    strides = [shape[axis + 1 :].numel() for axis in range(len(shape))]
+    kind = pickle.GLOBAL + b"torch\n" + _STORAGES[dtype] + b"Storage\n"
+    storage = as_tuple(values("storage") + kind + values("0", "cpu", shape.numel()))
+    hooks = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE
+    arguments = storage + pickle.BINPERSID + values(0, tuple(shape), tuple(strides), False) + hooks
+    rebuild = pickle.GLOBAL + b"torch._utils\n_rebuild_tensor_v2\n"
+    return pickle.PROTO + b"\x02" + rebuild + as_tuple(arguments) + pickle.REDUCE + pickle.STOP
+
+
+def _fields(name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
+    """What the local and the central header of an entry have in common."""
+    return struct.pack("<5H3I2H", 45, flags, 0, 0, 33, crc, size, size, len(name), len(extra))
+
+
+def _local(name: bytes, flags: int, crc: int, size: int, extra: bytes = b"") -> bytes:
+    return b"PK\x03\x04" + _fields(name, flags, crc, size, extra) + name + extra
+
+
+def _central(name: bytes, flags: int, crc: int, size: int, at: int, extra: bytes = b"") -> bytes:
+    fields = _fields(name, flags, crc, size, extra)
+    return b"PK\x01\x02\x2d\x00" + fields + struct.pack("<3H2I", 0, 0, 0, 0, at) + name + extra
+
+
+@functools.lru_cache(maxsize=4096)
+def envelope(dtype: torch.dtype, shape: torch.Size) -> Envelope:
+    size = shape.numel() * dtype.itemsize
+    head = directory = b""
+    small = {
+        b"archive/data.pkl": _pickled(dtype, shape),
+        b"archive/byteorder": sys.byteorder.encode(),
+        b"archive/version": b"3\n",
+    }
+    for name, content in small.items():
+        directory += _central(name, 0, zlib.crc32(content), len(content), len(head))
+        head += _local(name, 0, zlib.crc32(content), len(content)) + content
+
+    wide = size >= _ZIP64_FROM
+    sizes = struct.pack("<2Q" if wide else "<2I", size, size)
+    extra = struct.pack("<2H", 1, len(sizes)) + sizes if wide else b""
+    entry = _central(_DATA, _CRC_FOLLOWS, 0, _OVERFLOW if wide else size, len(head), extra)
+    gap = -(len(head) + len(_local(_DATA, 0, 0, 0, extra)) + 4) % _ALIGNMENT
+    padding = b"FB" + struct.pack("<H", gap) + b"Z" * gap
+    head += _local(_DATA, _CRC_FOLLOWS, 0, _OVERFLOW if wide else 0, extra + padding)
+
+    count, length = len(small) + 1, len(directory) + len(entry)
+    start = len(head) + size + 8 + len(sizes)
+    end = b""
+    if wide:
+        end += struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, length, start)
+        end += struct.pack("<4sIQI", b"PK\x06\x07", 0, start + length, 1)
+    end += struct.pack(
+        "<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _OVERFLOW if wide else start, 0
+    )
+    return Envelope(head, (b"PK\x07\x08", sizes + directory + entry[:16], entry[20:] + end))
+
+
+def _times(a: int, b: int) -> int:
+    """The product of two polynomials modulo CRC-32's, whose bits run from the top."""
+    product = 0
+    for bit in range(31, -1, -1):
+        if a >> bit & 1:
+            product ^= b
+        b = b >> 1 ^ (0xEDB88320 if b & 1 else 0)
+    return product
+
+
+@functools.lru_cache(maxsize=4096)
+def _shift(length: int) -> int:
+    """x to the power of 8 * length."""
+    if length < 2:
+        return 1 << (31 - 8 * length)
+    square = _times(_shift(length // 2), _shift(length // 2))
+    return _times(square, _shift(1)) if length % 2 else square
+
+
+def join_crcs(first: int, second: int, second_length: int) -> int:
+    """The CRC of two pieces end to end, so that threads can each take a piece."""
+    return _times(_shift(second_length), first) ^ second

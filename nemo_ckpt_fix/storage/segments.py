@@ -1,0 +1,156 @@
+"""Deals a rank's items into files, and cuts each file into segments of at most one slab."""
+
+import heapq
+import io
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import settings
+from ..settings import MIB
+from . import buffers, records
+from .buffers import SLAB, Slab
+
+#: A tensor, or a record that is already serialized.
+Item = torch.Tensor | bytes
+
+#: Three buffers a piece stay under the 1,024 that one writev() takes.
+_MOST_PIECES = 320
+_LEAST_FILE = 64 * MIB
+_MOST_FILES = 8
+_MOST_FILES_IN_ALL = 8192
+
+
+@dataclass(slots=True)
+class Piece:
+    """Some or all of one item."""
+
+    key: int
+    #: Flat bytes of a plain tensor; or any other tensor, for torch.save; or a finished record;
+    #: or, once copied to the host, where in the segment's slab it lies.
+    source: torch.Tensor | bytes | slice
+    #: None if the source is, or becomes, a whole record.
+    envelope: records.Envelope | None = None
+    first: bool = True
+    last: bool = True
+
+
+class Prepared(NamedTuple):
+    piece: Piece
+    data: memoryview | bytes
+    crc: int
+
+
+@dataclass
+class Segment:
+    pieces: list[Piece] = field(default_factory=list)
+    #: Bytes of plain tensors, which is what a slab has to hold.
+    size: int = 0
+    #: The GPU that some of those are on.
+    gpu: torch.device | None = None
+    #: The snapshot.
+    memory: memoryview | bytes = b""
+
+    def snapshot(self, slab: Slab | None) -> None:
+        """Start copying every value, and drop the tensors. The caller waits for the GPU."""
+        at = 0
+        for piece in self.pieces:
+            source = piece.source
+            if isinstance(source, torch.Tensor) and piece.envelope and slab:
+                piece.source = slice(at, at := at + len(source))
+                slab.tensor[piece.source].copy_(source, non_blocking=True)
+            elif isinstance(source, torch.Tensor):
+                piece.source = buffers.to_host(source)
+        self.memory = slab.view[:at] if slab else b""
+
+    def prepare(self, slab: Slab | None) -> list[Prepared]:
+        """Each piece's bytes and CRC. `slab` is for what is still on the GPU."""
+        data = list(self._on_host(slab))
+        if self.gpu is not None and not self.memory:
+            copied = torch.cuda.Event(blocking=True)
+            copied.record(torch.cuda.current_stream(self.gpu))
+            copied.synchronize()
+        return [
+            Prepared(piece, each, zlib.crc32(each) if piece.envelope else 0)
+            for piece, each in zip(self.pieces, data, strict=True)
+        ]
+
+    def _on_host(self, slab: Slab | None) -> Iterator[memoryview | bytes]:
+        at = 0
+        for piece in self.pieces:
+            source = piece.source
+            if isinstance(source, slice):
+                yield self.memory[source]
+            elif isinstance(source, bytes):
+                yield source
+            elif piece.envelope is None:
+                record = io.BytesIO()
+                torch.save(buffers.to_host(source), record)
+                yield record.getbuffer()
+            elif source.is_cuda:
+                assert slab is not None
+                place = slice(at, at := at + len(source))
+                slab.tensor[place].copy_(source, non_blocking=True)
+                yield slab.view[place]
+            else:
+                yield buffers.host_view(source)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "memory": bytes(self.memory)}
+
+
+def size_of(item: Item) -> int:
+    return len(item) if isinstance(item, bytes) else item.numel() * item.element_size()
+
+
+def file_count(nbytes: int, world: int) -> int:
+    """Writes to one file take turns, so speed needs several; a file system wants few."""
+    most = min(max(buffers.thread_count() // 2, 2), _MOST_FILES, _MOST_FILES_IN_ALL // world)
+    return settings.current().files or max(min(most, nbytes // _LEAST_FILE), 1)
+
+
+def deal(items: Sequence[tuple[int, Item]], files: int) -> list[list[tuple[int, Item]]]:
+    """Even shares, none empty."""
+    shares: list[list[tuple[int, Item]]] = [[] for _ in range(files)]
+    loads = [(0, index) for index in range(files)]
+    for size, key, item in sorted(((size_of(i), k, i) for k, i in items), reverse=True):
+        load, index = loads[0]
+        shares[index].append((key, item))
+        heapq.heapreplace(loads, (load + size, index))
+    return [share for share in shares if share]
+
+
+def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
+    segments = [Segment()]
+
+    def with_room(gpu: torch.device | None = None) -> Segment:
+        last = segments[-1]
+        other_gpu = gpu is not None and last.gpu not in (None, gpu)
+        if last.size == SLAB or len(last.pieces) == _MOST_PIECES or other_gpu:
+            segments.append(Segment())
+        return segments[-1]
+
+    unusual = []
+    for key, item in items:
+        if isinstance(item, bytes):
+            with_room().pieces.append(Piece(key, item))
+            continue
+        if not records.is_plain(item):
+            # A segment each, so that no thread holds more than one serialized tensor.
+            unusual.append(Segment([Piece(key, item)]))
+            continue
+        flat, envelope = buffers.as_bytes(item), records.envelope(item.dtype, item.shape)
+        gpu = item.device if item.is_cuda else None
+        start, size = 0, len(flat)
+        while start < size:
+            segment = with_room(gpu)
+            stop = min(start + SLAB - segment.size, size)
+            part = flat if stop - start == size else flat[start:stop]
+            segment.pieces.append(Piece(key, part, envelope, start == 0, stop == size))
+            segment.size += stop - start
+            segment.gpu = gpu or segment.gpu
+            start = stop
+    return [segment for segment in segments if segment.pieces] + unusual

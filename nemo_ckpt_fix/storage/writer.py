@@ -1,0 +1,260 @@
+"""Writes one rank's share of one save, on threads."""
+
+import atexit
+import itertools
+import os
+import queue
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ..errors import Final
+from ..log import logger, rank
+from ..transient import is_passing_io_error
+from . import buffers, durable
+from .buffers import POOL, Slab
+from .datafile import DataFile, Placed
+from .results import Slot
+from .segments import Segment
+
+_Task = tuple[DataFile, int, Segment, bool]
+
+#: How long to wait for a thread that is stuck in a system call before leaving it behind.
+_PATIENCE = 10.0
+_PATIENCE_AT_EXIT = 60.0
+
+
+def open_new(path: str) -> Any:
+    """For a place that must be empty: never truncate a file that some other save put there."""
+    return open(path, "xb", buffering=0)
+
+
+def open_over(path: str) -> Any:
+    return open(path, "wb", buffering=0)
+
+
+class WriteJob:
+    """Until snapshot() is called, it reads the caller's tensors as they are when it runs."""
+
+    def __init__(
+        self, folder: str, files: dict[str, list[Segment]], opener: Callable[[str], Any]
+    ) -> None:
+        self.slot = Slot()
+        self._folder, self._files, self._opener = folder, files, opener
+        self._set_up()
+
+    def _set_up(self) -> None:
+        self._slabs: list[Slab] = []
+        self._threads: list[threading.Thread] = []
+        self._wrapper: threading.Thread | None = None
+        self._open: list[DataFile] = []
+        self._stopped: BaseException | None = None
+        self._progress_at = time.monotonic()
+        self._thread_count = buffers.ring_size()
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.slot, self._folder, self._files, self._opener
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.slot, self._folder, self._files, self._opener = state
+        self._set_up()
+
+    def snapshot(self) -> None:
+        """Copy every value to host memory that only this job can see."""
+        segments = self._segments()
+        gpus = {segment.gpu for segment in segments if segment.gpu}
+        _wait_for(gpus)
+        slabs = POOL.take(sum(each.size > 0 for each in segments), next(iter(gpus), None))
+        unused = iter(slabs)
+        try:
+            for segment in segments:
+                segment.snapshot(next(unused) if segment.size else None)
+        finally:
+            _wait_for(gpus)
+        self._slabs = slabs
+        # In the background, more threads than files would only take cores from training.
+        self._thread_count = min(buffers.thread_count(), len(self._files))
+
+    def start(self) -> None:
+        if self._threads or self._stopped:
+            return
+        segments = self._segments()
+        gpus = {each.gpu for each in segments if each.gpu and not each.memory}
+        _wait_for(gpus)
+        count = max(min(self._thread_count, len(segments)), 1)
+        ring = POOL.take(count, next(iter(gpus))) if gpus else []
+        self._slabs += ring
+        self._progress_at = time.monotonic()
+        tasks = self._plan(list(self._files))
+        helpers = [
+            _spawn(self._work, tasks, ring[index] if ring else None) for index in range(1, count)
+        ]
+        self._threads = [*helpers, _spawn(self._lead, tasks, ring[0] if ring else None, helpers)]
+        _running.add(self)
+
+    def run_through(self, wrapper: Callable[[], object]) -> None:
+        """Start by way of a caller's function, which wraps one that starts and finishes the job."""
+
+        def run() -> None:
+            try:
+                wrapper()
+            except BaseException as error:
+                self._stop(error)
+
+        self._wrapper = _spawn(run)
+
+    def _awaited(self) -> threading.Thread | None:
+        if self._wrapper and self._wrapper is not threading.current_thread():
+            return self._wrapper
+        return self._threads[-1] if self._threads else None
+
+    @property
+    def running(self) -> bool:
+        thread = self._awaited()
+        return thread is not None and thread.is_alive() and not self._stopped
+
+    def wait(self, seconds: float, stall: float) -> None:
+        """Wait that long at most. A job that has written nothing for `stall` seconds fails."""
+        if self.running and (thread := self._awaited()):
+            thread.join(seconds)
+        if self.running and time.monotonic() - self._progress_at > stall:
+            self._stop(TimeoutError(f"nothing written to {self._folder!r} for {stall:g} s"))
+
+    def finish(self, stall: float) -> None:
+        while self.running:
+            self.wait(1, stall)
+
+    @property
+    def failed(self) -> bool:
+        return isinstance(self._outcome(), BaseException)
+
+    def result(self) -> tuple[list[Placed], int]:
+        """Where each record lies, and how many files had to be written again."""
+        outcome = self._outcome()
+        if outcome is None:
+            raise Final from RuntimeError("the writer never ran, or its process died")
+        if isinstance(outcome, BaseException):
+            raise Final from outcome
+        placed, rewrites = outcome
+        return placed, rewrites
+
+    def close(self, why: str = "the save was abandoned") -> None:
+        """Stop writing, and give up the snapshot. A finished job keeps its result."""
+        if self._outcome() is None:
+            self._stop(InterruptedError(why))
+        if self._threads:
+            self._threads[-1].join(_PATIENCE)
+        else:
+            self._release()
+
+    def _outcome(self) -> Any:
+        with suppress(queue.Empty):
+            return self._stopped or self.slot.get_nowait()
+        return None
+
+    def _segments(self) -> list[Segment]:
+        return [segment for segments in self._files.values() for segment in segments]
+
+    def _stop(self, error: BaseException) -> None:
+        self._stopped = self._stopped or error
+        for file in self._open:
+            file.fail(error)
+
+    def _release(self) -> None:
+        slabs, self._slabs, self._files = self._slabs, [], {}
+        # After a failure a copy from the GPU, or a forked writer, may still be using them.
+        if isinstance(self._outcome(), tuple):
+            POOL.give(slabs)
+
+    def _plan(self, names: list[str]) -> deque[_Task]:
+        """Each file's segments in order, so that a thread only ever waits for a running one."""
+        self._open = [DataFile(self._folder, name, self._opener) for name in names]
+        columns = [
+            [(file, i, segment, i == len(segments) - 1) for i, segment in enumerate(segments)]
+            for file, segments in zip(self._open, map(self._files.__getitem__, names), strict=True)
+        ]
+        return deque(task for row in itertools.zip_longest(*columns) for task in row if task)
+
+    def _work(self, tasks: deque[_Task], slab: Slab | None) -> None:
+        while not self._stopped:
+            try:
+                file, index, segment, last = tasks.popleft()
+            except IndexError:
+                return
+            try:
+                if file.error is None:
+                    file.append(index, segment.prepare(slab), last)
+                    self._progress_at = time.monotonic()
+            except BaseException as error:
+                file.fail(error)
+                if not is_passing_io_error(error):
+                    self._stop(error)
+
+    def _lead(
+        self, tasks: deque[_Task], slab: Slab | None, helpers: list[threading.Thread]
+    ) -> None:
+        placed: list[Placed] = []
+        rewrites = 0
+        try:
+            for retry in itertools.count():
+                self._work(tasks, slab)
+                for helper in helpers:
+                    helper.join()
+                failed = [file for file in self._open if file.error]
+                placed += [each for file in self._open if not file.error for each in file.placed]
+                if not failed or self._stopped:
+                    break
+                rewrites += len(failed)
+                tasks = self._plan_again(failed, retry)
+            self.slot.put(self._stopped or (placed, rewrites))
+        except BaseException as error:
+            self.slot.put(error)
+        finally:
+            for file in self._open:
+                file.abandon()
+            self._open = []
+            self._release()
+
+    def _plan_again(self, failed: list[DataFile], retry: int) -> deque[_Task]:
+        """From the first byte, in a new file: what a failed write left cannot be trusted."""
+        error = failed[0].error
+        assert error is not None
+        if not durable.may_repeat(error, retry, "writing the file again"):
+            raise error
+        for file in failed:
+            file.abandon()
+            if file.created and not self._stopped:
+                with suppress(FileNotFoundError):
+                    os.unlink(file.path)
+        self._progress_at = time.monotonic()
+        return self._plan([file.name for file in failed])
+
+
+def _spawn(target: Callable[..., None], *arguments: object) -> threading.Thread:
+    # A daemon, so that dead storage cannot keep the process from ending.
+    thread = threading.Thread(target=target, args=arguments, name="ckpt-write", daemon=True)
+    thread.start()
+    return thread
+
+
+def _wait_for(gpus: set[torch.device]) -> None:
+    for gpu in gpus:
+        torch.cuda.synchronize(gpu)
+
+
+_running: "weakref.WeakSet[WriteJob]" = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    """Finished rather than stopped: another exit handler may still finalize the save."""
+    for job in list(_running):
+        if job.running:
+            logger.warning("rank %d: exiting with a save in flight; waiting for its files", rank())
+            job.finish(_PATIENCE_AT_EXIT)

@@ -1,0 +1,179 @@
+"""Install upstream stacks side by side and run the suite on each.
+
+    python tests/stacks.py ci | matrix | nemo | STACK... [--install-only] [-- PYTEST_ARGS]
+
+A stack is a base environment (Python and torch, which are large and shared) plus layers on
+PYTHONPATH (megatron-core, wrapt, NeMo, which are small). Everything lands in .stacks/.
+"""
+
+import argparse
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+HOME = ROOT / ".stacks"
+
+MCORE = {
+    "0.7": "0.7.0", "0.8": "0.8.0", "0.9": "0.9.0", "0.10": "0.10.0", "0.11": "0.11.0",
+    "0.12": "0.12.3", "0.13": "0.13.1", "0.14": "0.14.0", "0.15": "0.15.3", "0.16": "0.16.1",
+    "0.17": "0.17.1", "0.18": "0.18.2", "0.19": "0.19.2",
+}  # fmt: skip
+COMMON = "pytest hypothesis wrapt packaging psutil einops mpi4py pyyaml setuptools<80"
+OLD = "numpy<2 zarr<3 tensorstore"
+NEMO_NEEDS = (
+    "numpy<2 lightning==2.4.0 pytorch-lightning==2.4.0 hydra-core fiddle cloudpickle"
+    " python-dateutil tensorstore zarr<3 transformers~=4.57.0 sentencepiece wget onnx pandas"
+    " text-unidecode scikit-learn nemo_run==0.4.0"
+)
+ONE_LOGGER = (
+    "nv_one_logger_core nv_one_logger_training_telemetry"
+    " nv_one_logger_pytorch_lightning_integration strenum overrides pydantic"
+)
+# Name: (Python, or None for the one that runs this script; what to install).
+BASES = {
+    "torch2.3": ("3.10", f"torch==2.3.1 {OLD}"),
+    "torch2.6": ("3.12", f"torch==2.6.0 {OLD}"),
+    "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
+    "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
+}
+
+
+@dataclass(frozen=True)
+class Stack:
+    mcore: str
+    base: str | None = None  # None: the environment that runs this script
+    extra: tuple[str, ...] = ()
+    tests: str = "tests/megatron"
+
+
+def nemo(release, mcore, base="nemo"):
+    return Stack(mcore, base, (f"nemo_toolkit=={release}",), "tests/nemo")
+
+
+NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
+WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
+WITH_UNIT = "tests/unit tests/megatron"
+STACKS = {
+    "0.8": Stack("0.8"),
+    "0.11": Stack("0.11"),
+    "0.16": Stack("0.16", tests="tests/unit tests/apex tests/product tests/megatron"),
+    "0.19": Stack("0.19", extra=(NVRX_6,)),
+    "0.7-py3.10": Stack("0.7", "torch2.3", (WRAPT_17,)),
+    "0.8-py3.10": Stack("0.8", "torch2.3", (WRAPT_14,), f"{WITH_UNIT} tests/apex"),
+    "0.9-py3.10": Stack("0.9", "torch2.3"),
+    "0.10-py3.10": Stack("0.10", "torch2.3", (WRAPT_17,)),
+    "0.11-py3.12": Stack("0.11", "torch2.6", (WRAPT_17,), f"{WITH_UNIT} tests/apex"),
+    "0.12-py3.12": Stack("0.12", "torch2.6"),
+    "0.13-py3.12": Stack("0.13", "torch2.6", (WRAPT_17,)),
+    "0.14-py3.12": Stack("0.14", "torch2.6"),
+    "0.15": Stack("0.15", extra=(WRAPT_14,)),
+    "0.17": Stack("0.17", extra=(NVRX_6, WRAPT_17)),
+    "0.18": Stack("0.18", extra=(NVRX_6,)),
+    "0.19-nvrx0.7": Stack("0.19", extra=(NVRX_7,)),
+    "nemo2.0": nemo("2.0.0", "0.9"),
+    "nemo2.2": nemo("2.2.0", "0.11"),
+    "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
+}
+GROUPS = {
+    "ci": ["0.16", "nemo2.2", "0.8", "0.11", "0.19"],
+    "nemo": [name for name in STACKS if name.startswith("nemo")],
+    "matrix": [name for name in STACKS if not name.startswith("nemo")],
+}
+
+
+def once(name, recipe, build):
+    """Build a folder unless it was finished before from the same recipe."""
+    folder = HOME / name
+    stamp = folder / f".done-{hashlib.sha1(recipe.encode()).hexdigest()[:8]}"
+    if not stamp.exists():
+        print(f"installing {name}", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        build(folder)
+        stamp.touch()
+    return folder
+
+
+def pip(python, *arguments):
+    subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
+
+
+def interpreter(base):
+    if base is None:
+        return sys.executable
+    version, packages = BASES[base]
+
+    def build(folder):
+        python = f"python{version}" if version else sys.executable
+        # pyenv's shims run only the selected version; other systems ignore the variable.
+        selected = {**os.environ, "PYENV_VERSION": version or ""}
+        subprocess.run([python, "-m", "venv", folder], check=True, env=selected)
+        pip(folder / "bin/python", *packages.split(), *COMMON.split())
+
+    return str(once(base, packages + COMMON, build) / "bin/python")
+
+
+def layer(requirement):
+    """Unpack one wheel without its dependencies, most of which need CUDA to install.
+
+    Only its Python code is used, so a wheel built for another Python or libc serves.
+    """
+    old = re.fullmatch(r"megatron-core==0\.([7-9]|1[0-3])\..*|wrapt==1\.14.*", requirement)
+    platforms = ("manylinux2014", "manylinux_2_28", "manylinux_2_39")
+    options = [f"--platform={name}_{os.uname().machine}" for name in platforms]
+    options += ["--ignore-requires-python", "--only-binary=:all:"]
+    options += [f"--python-version={'3.10' if old else '3.12'}"]
+
+    def build(folder):
+        pip(sys.executable, "--no-deps", "--no-compile", "--target", folder, *options, requirement)
+
+    return str(once(requirement.replace("==", "-"), requirement, build))
+
+
+def prepare(stack):
+    """The interpreter and the environment variables that select a stack."""
+    layers = [layer(name) for name in (f"megatron-core=={MCORE[stack.mcore]}", *stack.extra)]
+    path = os.pathsep.join([str(ROOT), *layers])
+    return interpreter(stack.base), {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+
+
+def run(name, python, environment, arguments):
+    began = time.monotonic()
+    chosen = any(argument.startswith("tests") for argument in arguments)
+    paths = [] if chosen else STACKS[name].tests.split()
+    command = [python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *paths, *arguments]
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, text=True, stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT, check=False,
+    )  # fmt: skip
+    print(f"\n===== {name} ({time.monotonic() - began:.0f} s)\n{done.stdout}", flush=True)
+    return done.returncode, (done.stdout.strip().splitlines() or ["no output"])[-1]
+
+
+def main():
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="+", choices=[*GROUPS, *STACKS], metavar="STACK")
+    parser.add_argument("--install-only", action="store_true")
+    parser.add_argument("--jobs", type=int, default=2, help="stacks tested at once")
+    options = parser.parse_args(sys.argv[1:split])
+    names = [name for chosen in options.names for name in GROUPS.get(chosen, [chosen])]
+    ready = {name: prepare(STACKS[name]) for name in names}
+    if options.install_only:
+        return 0
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = list(pool.map(lambda name: run(name, *ready[name], sys.argv[split + 1 :]), names))
+    for name, (code, summary) in zip(names, results, strict=True):
+        print(f"{name:<14} {'FAILED' if code else 'ok':<7} {summary}")
+    return int(any(code for code, _ in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
