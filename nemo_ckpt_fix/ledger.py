@@ -38,7 +38,7 @@ class Ledger:
         self._entries: list[_Entry] = []
 
     def replace(self, targets: Iterable[tuple[object, str, Callable[..., Any]]]) -> None:
-        """Wrap each `owner.name`: with a wrapt wrapper function, or in a proxy class."""
+        """Wrap each `owner.name`: with a wrapt wrapper, or a factory that takes the original."""
         added = []
         for owner, name, wrapper in targets:
             original = inspect.getattr_static(owner, name)
@@ -57,7 +57,7 @@ class Ledger:
 
     @staticmethod
     def _wrap(entry: _Entry, wrapper: Callable[..., Any]) -> _Entry:
-        if isinstance(wrapper, type):
+        if isinstance(wrapper, type) or wrapper.__code__.co_argcount == 1:
             entry.replacement = wrapper(entry.original)
         else:
             entry.replacement = _Wrapper(entry.original, wrapper, lambda: entry.live)

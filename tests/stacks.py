@@ -51,26 +51,26 @@ class Stack:
     mcore: str
     base: str | None = None  # None: the environment that runs this script
     extra: tuple[str, ...] = ()
-    tests: str = "tests/megatron"
+    tests: str = "tests/mcore"
 
 
 def nemo(release, mcore, base="nemo"):
-    return Stack(mcore, base, (f"nemo_toolkit=={release}",), "tests/nemo")
+    return Stack(mcore, base, (f"nemo_toolkit=={release}",), "tests/real_nemo")
 
 
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
-WITH_UNIT = "tests/unit tests/megatron"
+WITH_UNIT = "tests/unit tests/mcore"
 STACKS = {
     "0.8": Stack("0.8"),
     "0.11": Stack("0.11"),
-    "0.16": Stack("0.16", tests="tests/unit tests/apex tests/product tests/megatron"),
+    "0.16": Stack("0.16", tests="tests/unit tests/adam tests/product tests/mcore"),
     "0.19": Stack("0.19", extra=(NVRX_6,)),
     "0.7-py3.10": Stack("0.7", "torch2.3", (WRAPT_17,)),
-    "0.8-py3.10": Stack("0.8", "torch2.3", (WRAPT_14,), f"{WITH_UNIT} tests/apex"),
+    "0.8-py3.10": Stack("0.8", "torch2.3", (WRAPT_14,), f"{WITH_UNIT} tests/adam"),
     "0.9-py3.10": Stack("0.9", "torch2.3"),
     "0.10-py3.10": Stack("0.10", "torch2.3", (WRAPT_17,)),
-    "0.11-py3.12": Stack("0.11", "torch2.6", (WRAPT_17,), f"{WITH_UNIT} tests/apex"),
+    "0.11-py3.12": Stack("0.11", "torch2.6", (WRAPT_17,), f"{WITH_UNIT} tests/adam"),
     "0.12-py3.12": Stack("0.12", "torch2.6"),
     "0.13-py3.12": Stack("0.13", "torch2.6", (WRAPT_17,)),
     "0.14-py3.12": Stack("0.14", "torch2.6"),

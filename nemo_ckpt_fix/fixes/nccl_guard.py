@@ -5,13 +5,14 @@ code which imported the functions by name, and torch.compile, which knows the fu
 identity, finds them as they were.
 """
 
+import functools
 import weakref
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 from . import shapes
 
-_POINT_TO_POINT = ("send", "recv")
 #: By id() of the group, since a weak dictionary would cost more than the rest of the call.
 _used: dict[int, set[object]] = {}
 
@@ -20,13 +21,20 @@ def gate(module: ModuleType) -> None:
     shapes.need(dir(module.ProcessGroup), "allreduce broadcast allgather", "ProcessGroup")
 
 
-def guard(wrapped: Any, group: Any, args: Any, kwargs: Any) -> Any:
-    use = wrapped.__name__
-    if use in _POINT_TO_POINT:
-        use = (use, *args[1:2])  # Each peer has a connection of its own.
-    if use not in _used.get(id(group), ()):
-        _first_use(group, use)
-    return wrapped(*args, **kwargs)
+def guard(method: Any) -> Callable[..., Any]:
+    """A plain closure: binding a wrapt wrapper to a group takes several microseconds a call."""
+    name = method.__name__
+    # Each peer has a connection of its own.
+    by_peer = name in ("send", "recv")
+
+    @functools.wraps(method)
+    def guarded(group: Any, *args: Any, **kwargs: Any) -> Any:
+        use = (name, *args[1:2]) if by_peer else name
+        if use not in _used.get(id(group), ()):
+            _first_use(group, use)
+        return method(group, *args, **kwargs)
+
+    return guarded
 
 
 def _first_use(group: Any, use: object) -> None:

@@ -87,4 +87,4 @@ class Download:
 
     def abandon(self) -> None:
         """Without waiting: a copy may be queued behind a collective that will never end."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.shutdown(wait=False)

@@ -1,0 +1,61 @@
+"""Clocks, memory gauges and model shapes that the benchmarks share."""
+
+import re
+import statistics
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+MIB = 1 << 20
+GPU = torch.cuda.is_available()
+DEVICE, BACKEND = ("cuda", "nccl") if GPU else ("cpu", "gloo")
+
+
+def settle():
+    if GPU:
+        torch.cuda.synchronize()
+
+
+def timed(call):
+    settle()
+    began = time.perf_counter()
+    call()
+    return time.perf_counter() - began
+
+
+def median(measure, repeats):
+    return statistics.median(measure() for _ in range(repeats))
+
+
+def _status_mib(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+@contextmanager
+def memory_peaks(into, name):
+    """This process's peak over the block, above where it began. Child processes are not seen."""
+    Path("/proc/self/clear_refs").write_text("5")
+    host = _status_mib("VmRSS")
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+        gpu = torch.cuda.memory_allocated()
+    yield
+    into[f"{name}_host_mib"] = _status_mib("VmHWM") - host
+    if GPU:
+        into[f"{name}_gpu_mib"] = (torch.cuda.max_memory_allocated() - gpu) / MIB
+
+
+def shapes(name, scale):
+    """fp32 shapes: 4.3 GB in 64 tensors, or 4.2 GB in a GPT's 3,960 with its two Adam states."""
+    if name == "large":
+        return [(4096, 4096)] * max(round(64 * scale), 1)
+    h = 512
+    layer = [(3 * h, h), (h, h), (4 * h, h), (h, 4 * h), (3 * h,), (4 * h,), *[(h,)] * 6]
+    return layer * max(round(330 * scale), 1)
+
+
+def tensors(name, scale):
+    torch.manual_seed(0)
+    return {f"t{i}": torch.rand(shape, device=DEVICE) for i, shape in enumerate(shapes(name, scale))}

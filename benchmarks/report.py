@@ -1,0 +1,98 @@
+"""Turns results.json into tables and a chart: python benchmarks/report.py RESULTS.json"""
+
+import json
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+
+SHAPES = {"large": "64 large tensors", "mixed": "3,960 mixed tensors"}
+COLUMNS = {
+    "tmpfs_s": "Sync, tmpfs (s)", "disk_s": "Sync, disk (s)", "first_s": "First save (s)",
+    "sync_host_mib": "Sync memory (MiB)", "pause_s": "Async pause (s)",
+    "lost_s": "Training lost (s)", "load_s": "Load (s)",
+}  # fmt: skip
+LABELS = {
+    "patched": "patched {}", "stock": "stock {}", "stock wide": "stock {}, as many writers",
+    "nvrx": "stock {} with nvrx", "dcp": "torch.distributed.checkpoint",
+    "limit": "limit: raw writes, bare copy", "tenfold": "patched {}, ten times the size",
+}  # fmt: skip
+
+
+def _table(header, rows):
+    def cell(value):
+        if isinstance(value, float):
+            return f"{value:,.0f}" if abs(value) >= 50 else f"{value:.2f}" if value >= 0.2 else f"{value:.3f}"
+        return "" if value is None else str(value)
+
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(cell, line)) + " |" for line in lines)
+
+
+def _contenders(results, shape):
+    return {
+        label.format(release): results[release][name][shape]
+        for name, label in LABELS.items()
+        for release in ("0.16", "0.19")
+        if shape in results.get(release, {}).get(name, {})
+    }
+
+
+def _saves(results, shape):
+    found = _contenders(results, shape)
+    rows = [[label, *map(figures.get, COLUMNS)] for label, figures in found.items()]
+
+    def best(prefix, column):
+        plain = [found.get(f"{prefix} {release}", {}) for release in ("0.16", "0.19", "0.19 with nvrx")]
+        return min((each[column] for each in plain if column in each), default=None)
+
+    pairs = [(best("stock", column), best("patched", column)) for column in COLUMNS]
+    rows.append(["**best stock / best patched**", *(a and b and f"**{a / b:.1f}x**" for a, b in pairs)])
+    return _table([SHAPES[shape], *COLUMNS.values()], rows)
+
+
+def tables(results):
+    parts = [_saves(results, shape) for shape in SHAPES if _contenders(results, shape)]
+    optimizer = dict(results.get("optimizer", {}))
+    if guard := optimizer.pop("guard", None):
+        parts.append(_table(["all_reduce (us)", "With nccl_guard (us)"], [list(guard.values())]))
+    if optimizer:
+        header = ["state_dict()", "Stock (s)", "Patched (s)", "Ratio", "Ratio, first call"]
+        header += ["Extra GPU MiB: stock", "patched", "Extra host MiB: stock", "patched"]
+        rows = [
+            [name, each["stock_s"], each["patched_s"]]
+            + [f"{each[f'stock{n}_s'] / each[f'patched{n}_s']:.1f}x" for n in ("", "_first")]
+            + [round(each[f"{who}_{where}_mib"]) for where in ("gpu", "host") for who in ("stock", "patched")]
+            for name, each in optimizer.items()
+        ]
+        parts.append(_table(header, rows))
+    if rounds := results.get("rounds"):
+        keys = sorted(next(iter(rounds.values())))
+        rows = [[name, *map(each.get, keys)] for name, each in rounds.items()]
+        parts.append(_table(["Busiest rank", *(key.replace("_", " ") for key in keys)], rows))
+    return "\n\n".join(parts) + "\n"
+
+
+def chart(results, path):
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
+    for axis, (shape, title) in zip(axes, SHAPES.items(), strict=True):
+        found = _contenders(results, shape).items()
+        speeds = {k: v["bytes"] / v["tmpfs_s"] / 1e9 for k, v in found if {"bytes", "tmpfs_s"} <= set(v)}
+        colours = [{"p": "#1f6feb", "l": "#d0d7de"}.get(label[0], "#8c959f") for label in speeds]
+        labels = [label.removesuffix(", bare copy") for label in speeds]
+        axis.bar_label(axis.barh(labels, speeds.values(), color=colours), fmt="%.1f", padding=3)
+        axis.set(title=title, xlabel="GB/s, sync save to tmpfs")
+        axis.margins(x=0.12)
+        axis.spines[["top", "right"]].set_visible(False)
+    axes[0].invert_yaxis()
+    figure.savefig(path, dpi=110)
+
+
+def write(results, out):
+    print(tables(results))
+    (out / "results.md").write_text(tables(results))
+    chart(results, out / "chart.png")
+
+
+if __name__ == "__main__":
+    write(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[1]).parent)

@@ -1,0 +1,74 @@
+"""Runs every contender on this machine, and writes a table, JSON and a chart."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+import torch  # noqa: E402
+
+import report  # noqa: E402
+import stacks  # noqa: E402
+
+GPU = torch.cuda.is_available()
+#: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
+PARTS = {
+    "0.16": ("0.16", "saves.py", ["patched", "limit", "stock", "stock wide", "dcp", "tenfold"]),
+    "0.19": ("0.19", "saves.py", ["patched", "stock", "stock wide", *["nvrx"] * GPU]),
+    "optimizer": ("0.16", "optimizer.py", []),
+    "rounds": ("0.16", "rounds.py", []),
+}
+
+
+def run_part(part, options):
+    stack, script, arguments = PARTS[part]
+    python, environment = stacks.prepare(stacks.STACKS[stack])
+    inherited = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
+    environment["PYTHONPATH"] = os.pathsep.join([environment["PYTHONPATH"], *inherited])
+    environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    command = [python, "-W", "ignore", ROOT / "benchmarks" / script, json.dumps(options), *arguments]
+    found = {}
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
+        for line in child.stdout:
+            if line.startswith("RESULT "):
+                found |= json.loads(line.removeprefix("RESULT "))
+                print(f"{part}: {list(found)[-1]} done", file=sys.stderr, flush=True)
+    return found, child.returncode == 0
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--scale", type=float, default=1 if GPU else 0.1, help="1 is about 4 GB")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tmpfs", default="/dev/shm")
+    parser.add_argument("--disk", default="/var/tmp")
+    parser.add_argument("--out", type=Path, default=ROOT / "bench-results")
+    options = vars(parser.parse_args())
+    out, failed = options.pop("out"), []
+    out.mkdir(parents=True, exist_ok=True)
+    results = {
+        "options": options,
+        "machine": {
+            "gpu": torch.cuda.get_device_name() if GPU else None,
+            "cores": len(os.sched_getaffinity(0)),
+            "torch": torch.__version__,
+            "python": platform.python_version(),
+        },
+    }
+    for part in options["only"]:
+        results[part], ok = run_part(part, options)
+        failed += [] if ok else [part]
+        (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    report.write(results, out)
+    return f"failed: {', '.join(failed)}" if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

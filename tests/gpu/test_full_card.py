@@ -1,0 +1,139 @@
+"""Real NCCL on a GPU that is really full. Each test prints stock's error; see them with -s."""
+
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nemo_ckpt_fix
+from rig import launch, mcore, run, values
+from rig.adam import bits, build, needs_apex, stock, train
+from rig.mcore import dc, state
+
+pytestmark = pytest.mark.gpu
+
+ALLOCATION = re.compile(
+    r"Failed to CUDA \w+( async)? \d+ bytes|Cuda failure (2 )?'out of memory'"
+    r"|CUDA (error: )?out of memory|unhandled cuda error"
+)
+FILLS = pytest.mark.parametrize("fill", ["cache", "live"])
+WORLDS = pytest.mark.parametrize("world", [1, 2])
+
+
+def fill_card(fill, cached_leave=200):
+    """Returns what has to stay alive. The ranks share one card, and each holds a part."""
+    host = dist.new_group(backend="gloo")
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    dist.barrier(host)
+    blocks = []
+    for turn in reversed(range(dist.get_world_size())):
+        if turn == dist.get_rank():
+            blocks = mcore.model.fill_gpu(20_000 if turn else 16 if fill == "live" else cached_leave)
+        dist.barrier(host)
+    assert torch.cuda.mem_get_info()[0] < (24 if fill == "live" else cached_leave + 8) * 2**20
+    dist.barrier(host)
+    return blocks if fill == "live" else None
+
+
+def assert_stock_fails(function, world, **options):
+    outcomes = launch(function, world=world, patched=False, backend="nccl", hang_after=1, **options)
+    errors = [str(each.value) for each in outcomes if each.kind == "raised"]
+    found = [match[0] for error in errors for match in ALLOCATION.finditer(error)]
+    assert found, [(each, each.log[-2000:]) for each in outcomes]
+    print(f"\n  stock: {errors[0].partition(':')[0]}: {found[-1]}", end=" ")
+
+
+@needs_apex
+@FILLS
+@WORLDS
+def test_optimizer_state_dict(fill, world):
+    def gather(rank):
+        variant = "stored" if fill == "cache" else "remainders"
+        trained = train(build(variant, "cuda", process_group=dist.new_group(), bucket_cap_mb=25))
+        with stock():
+            expected = trained.state_dict()
+        # The same state on a group that nothing has used, as after a resume.
+        trained.distributed_process_group = dist.new_group()
+        held = fill_card(fill, cached_leave=480 if world == 1 else 200)
+        gathered = trained.state_dict()
+        del held
+        return bits(gathered) == bits(expected)
+
+    assert_stock_fails(gather, world)
+    assert run(gather, world=world, backend="nccl") == [True] * world
+
+
+@FILLS
+@WORLDS
+def test_save_and_load(tmp_path, fill, world):
+    def save(rank, prefix="patched"):
+        first, second = mcore.folders(tmp_path, f"{prefix}1", f"{prefix}2")
+        states = [state(step, device="cuda") for step in (1, 2, 0)]
+        held = fill_card(fill)
+        mcore.save(states[0], first)
+        mcore.save(states[1], second, mcore.DEFAULT)
+        step = mcore.loaded_step(first, into=states[2])
+        del held
+        return step
+
+    assert_stock_fails(lambda rank: (mcore.fork_the_manager(), save(rank, "stock")), world)
+    assert run(save, world=world, backend="nccl") == [1] * world
+    assert mcore.reload(tmp_path / "patched2", world) == 2
+
+
+@pytest.mark.parametrize("fill", [None, "live"])
+def test_fully_parallel_load_moves_tensors_over_nccl_or_gloo(tmp_path, fill):
+    def round_trip(rank):
+        saving = mcore.fully_parallel.FullyParallelSaveStrategyWrapper(mcore.strategy())
+        source, into = mcore.replicated(3, device="cuda"), mcore.replicated(0, device="cuda")
+        base = dc.strategies.torch.TorchDistLoadShardedStrategy()
+        loading = mcore.fully_parallel.FullyParallelLoadStrategyWrapper(base, dist.new_group())
+        held = fill and fill_card(fill)
+        mcore.save(source, tmp_path, sharded_strategy=saving)
+        loaded = dc.load(into, str(tmp_path), loading)
+        del held
+        return all(torch.equal(loaded[key].cpu(), source[key].data.cpu()) for key in source)
+
+    outcomes = launch(round_trip, backend="nccl")
+    assert values(outcomes) == [True, True]
+    assert ("broadcast goes over gloo" in outcomes[0].log) == bool(fill)
+
+
+def test_strided_tensor_that_has_no_room_to_be_made_contiguous(tmp_path):
+    def save(rank):
+        source = torch.rand(4096, 4096, device="cuda").t()
+        expected = source.cpu()
+        held = fill_card("live")
+        mcore.save({"w": mcore.ShardedTensor.from_rank_offsets("w", source)}, tmp_path)
+        del held
+        into = {"w": mcore.ShardedTensor.from_rank_offsets("w", torch.zeros(4096, 4096))}
+        return torch.equal(dc.load(into, str(tmp_path))["w"], expected)
+
+    assert run(save, world=1, backend="nccl") == [True]
+
+
+def test_metadata_stays_on_nccl_when_gloo_cannot_connect(tmp_path):
+    def save(rank):
+        records = []
+        nemo_ckpt_fix.on_save(records.append)
+        mcore.save(state(4, device="cuda"), tmp_path, mcore.DEFAULT)
+        return records[0].transport, mcore.loaded_step(tmp_path)
+
+    assert run(save, backend="nccl", env={"GLOO_SOCKET_IFNAME": "nosuchif0"}) == [("nccl", 4)] * 2
+
+
+def test_guard_and_warm_up_let_a_training_collective_through():
+    def reduce(rank, warm=False, fill="cache"):
+        group, flag = dist.new_group(), torch.ones(1, device="cuda")
+        if warm:
+            nemo_ckpt_fix.warm_up([group])
+        held = fill_card(fill)
+        dist.all_reduce(flag, group=group)
+        del held
+        return flag.item()
+
+    assert_stock_fails(reduce, 2)
+    assert run(reduce, backend="nccl", settings={"enable": "nccl_guard"}) == [2, 2]
+    assert run(lambda rank: reduce(rank, warm=True, fill="live"), backend="nccl") == [2, 2]

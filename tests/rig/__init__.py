@@ -1,0 +1,75 @@
+"""Runs test functions on real ranks, and scripts in fresh interpreters."""
+
+import logging
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+from nemo_ckpt_fix.cli.demo import shims
+from nemo_ckpt_fix.cli.demo.ranks import Job
+
+ROOT = Path(__file__).resolve().parents[2]
+#: How long a stock rank may outlast its peer before it counts as hung.
+HANG = 2.5
+
+
+def launch(function, *, settings=None, env=None, **options):
+    """Each rank's Outcome."""
+    named = {f"NEMO_CKPT_FIX_{name.upper()}": value for name, value in (settings or {}).items()}
+    job = Job(env={"NEMO_CKPT_FIX_BACKOFF": 0.01, **named, **(env or {})}, **options)
+
+    def on_rank(rank):
+        logging.root.handlers.clear()  # They write to pytest's streams, not to the rank's log.
+        if job.backend == "gloo":
+            shims.without_gpu()
+        return function(rank)
+
+    return job.run(on_rank)
+
+
+def values(outcomes):
+    """What the ranks returned, having checked that they all did."""
+    report = "\n".join(f"--- rank {i}: {each}\n{each.log[-3000:]}" for i, each in enumerate(outcomes))
+    assert all(each.kind == "returned" for each in outcomes), report
+    return [each.value for each in outcomes]
+
+
+def run(function, **options):
+    return values(launch(function, **options))
+
+
+def kinds(outcomes):
+    return [each.kind for each in outcomes]
+
+
+def caught(call, *args, **kwargs):
+    """The ordinary Exception that a call raises."""
+    try:
+        call(*args, **kwargs)
+    except Exception as error:
+        return error
+    raise AssertionError("nothing was raised")
+
+
+def clean_environment(*path, **variables):
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("NEMO_CKPT_FIX_")}
+    return {**kept, "PYTHONPATH": os.pathsep.join(map(str, path)), **variables}
+
+
+def inherited_path():
+    """The checkout, and the layers of the stack under test."""
+    return [ROOT, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
+
+
+def python(code, *path, executable=sys.executable, **variables):
+    return subprocess.run(
+        [executable, "-c", textwrap.dedent(code)], env=clean_environment(*path, **variables),
+        cwd="/", capture_output=True, text=True, timeout=180, check=False,
+    )  # fmt: skip
+
+
+def output(done):
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,129 @@
+"""Real megatron-core, whichever release is on the path, and what differs between releases."""
+
+import importlib
+import importlib.util
+import inspect
+import multiprocessing
+import os
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nemo_ckpt_fix.cli.demo import shims
+from rig import HANG, launch, run
+
+if importlib.util.find_spec("megatron") is None:
+    pytest.skip("needs megatron-core", allow_module_level=True)
+
+dc = shims.import_megatron()
+model = importlib.import_module("nemo_ckpt_fix.cli.demo.model")
+state, loaded_step = model.state, model.loaded_step
+async_utils = dc.strategies.async_utils
+filesystem_async = dc.strategies.filesystem_async
+fully_parallel = importlib.import_module(f"{dc.__name__}.strategies.fully_parallel")
+ShardedTensor, CheckpointingException = dc.ShardedTensor, dc.core.CheckpointingException
+
+MINOR = int(importlib.import_module("megatron.core").__version__.split(".")[1])
+HAS_STRATEGY_CHOICE = "async_strategy" in inspect.signature(dc.save).parameters
+HAS_NVRX = HAS_STRATEGY_CHOICE and importlib.util.find_spec("nvidia_resiliency_ext") is not None
+if HAS_NVRX:
+    nvrx = importlib.import_module("nvidia_resiliency_ext.checkpointing.async_ckpt.core")
+    importlib.import_module(f"{nvrx.__package__}.filesystem_async")
+    importlib.import_module(f"{nvrx.__package__}.state_dict_saver")
+
+#: Ways to save asynchronously: Megatron's forking caller, its persistent worker, and nvrx.
+CALLERS = ["temporal"] + ["persistent"] * (MINOR >= 12) + ["nvrx"] * HAS_NVRX
+#: The newest default, which is what most users of this release get.
+DEFAULT = "nvrx" if HAS_NVRX else "temporal"
+MODES = ["sync", DEFAULT]
+LARGE = {"tensors": 6, "size": 1_000_000}
+
+
+def new_queue(caller=DEFAULT):
+    if caller == "nvrx":
+        return nvrx.AsyncCallsQueue()
+    return async_utils.AsyncCallsQueue(**({"persistent": True} if caller == "persistent" else {}))
+
+
+def request(sharded, path, caller=DEFAULT, **options):
+    if HAS_STRATEGY_CHOICE:
+        options["async_strategy"] = "nvrx" if caller == "nvrx" else "mcore"
+    return dc.save(sharded, str(path), async_sharded_save=True, **options)
+
+
+def save(sharded, path, mode="sync", **options):
+    """A whole save, from the call to the last finalizer."""
+    if mode == "sync":
+        dc.save(sharded, str(path), **options)
+        return
+    queue = new_queue(mode)
+    queue.schedule_async_request(request(sharded, path, mode, **options))
+    queue.maybe_finalize_async_calls(blocking=True)
+
+
+def strategy(**options):
+    return dc.strategies.torch.TorchDistSaveShardedStrategy("torch_dist", 1, **options)
+
+
+def folders(parent, *names):
+    for name in names:
+        Path(parent, name).mkdir(exist_ok=True)
+    return [Path(parent, name) for name in names]
+
+
+def fork_the_manager():
+    """Stock's own Manager, but forked: spawning it imports torch again, which takes seconds."""
+    if hasattr(filesystem_async, "_results_queue"):
+        filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+
+
+def on_stock(function, **options):
+    def on_rank(rank):
+        fork_the_manager()
+        return function(rank)
+
+    return launch(on_rank, **{"patched": False, "hang_after": HANG, **options})
+
+
+def write_checkpoint(path, step, **shape):
+    run(lambda rank: save(state(step, **shape), path))
+
+
+def reload(path, world=2, patched=False, **shape):
+    """The step that a new job, stock by default, finds whole; "mixed"; or "unreadable"."""
+    outcomes = launch(lambda _: loaded_step(path, **shape), world=world, patched=patched, hang_after=20)
+    if any(each.kind != "returned" for each in outcomes):
+        return "unreadable"
+    found = {each.value for each in outcomes}
+    return found.pop() if len(found) == 1 else "mixed"
+
+
+def is_complete(path):
+    return Path(path, "metadata.json").exists()
+
+
+def leftovers(path):
+    return [name for name in os.listdir(path) if name.startswith(".nemo_ckpt_fix")]
+
+
+def replicated(step, tensors=6, device="cpu"):
+    """Every rank holds the same values, as data-parallel ranks do."""
+    return {
+        f"r{i}": ShardedTensor.from_rank_offsets(
+            f"r{i}", torch.arange(2000.0 + i, device=device) * step, replica_id=dist.get_rank()
+        )
+        for i in range(tensors)
+    }
+
+
+def pretend_cuda_is_the_cpu():
+    """Fully parallel load and plan reuse name the device "cuda" outright."""
+    torch.Tensor.cuda = lambda self: self
+    for name in ("empty", "empty_like", "tensor"):
+
+        def on_cpu(*args, _make=getattr(torch, name), **kwargs):
+            return _make(*args, **{**kwargs, "device": "cpu"} if kwargs.get("device") == "cuda" else kwargs)
+
+        setattr(torch, name, on_cpu)
