@@ -1,5 +1,6 @@
 """Clocks, memory gauges and model shapes that the benchmarks share."""
 
+import os
 import re
 import statistics
 import time
@@ -9,6 +10,8 @@ from pathlib import Path
 import torch
 
 MIB = 1 << 20
+# Asking CUDA itself whether it is there would keep the forked ranks from using it.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 GPU = torch.cuda.is_available()
 DEVICE, BACKEND = ("cuda", "nccl") if GPU else ("cpu", "gloo")
 
@@ -58,4 +61,6 @@ def shapes(name, scale):
 
 def tensors(name, scale):
     torch.manual_seed(0)
-    return {f"t{i}": torch.rand(shape, device=DEVICE) for i, shape in enumerate(shapes(name, scale))}
+    return {
+        f"t{i}": torch.rand(shape, device=DEVICE) for i, shape in enumerate(shapes(name, scale))
+    }

@@ -7,10 +7,10 @@ import time
 import timeit
 from functools import partial
 
+import measure
 import torch
 import torch.distributed as dist
 
-import measure
 import nemo_ckpt_fix
 from nemo_ckpt_fix.cli.demo.ranks import Job
 from rig import adam as rig

@@ -22,7 +22,13 @@ LABELS = {
 def _table(header, rows):
     def cell(value):
         if isinstance(value, float):
-            return f"{value:,.0f}" if abs(value) >= 50 else f"{value:.2f}" if value >= 0.2 else f"{value:.3f}"
+            return (
+                f"{value:,.0f}"
+                if abs(value) >= 50
+                else f"{value:.2f}"
+                if value >= 0.2
+                else f"{value:.3f}"
+            )
         return "" if value is None else str(value)
 
     lines = [header, ["---"] * len(header), *rows]
@@ -43,11 +49,15 @@ def _saves(results, shape):
     rows = [[label, *map(figures.get, COLUMNS)] for label, figures in found.items()]
 
     def best(prefix, column):
-        plain = [found.get(f"{prefix} {release}", {}) for release in ("0.16", "0.19", "0.19 with nvrx")]
+        plain = [
+            found.get(f"{prefix} {release}", {}) for release in ("0.16", "0.19", "0.19 with nvrx")
+        ]
         return min((each[column] for each in plain if column in each), default=None)
 
     pairs = [(best("stock", column), best("patched", column)) for column in COLUMNS]
-    rows.append(["**best stock / best patched**", *(a and b and f"**{a / b:.1f}x**" for a, b in pairs)])
+    rows.append(
+        ["**best stock / best patched**", *(a and b and f"**{a / b:.1f}x**" for a, b in pairs)]
+    )
     return _table([SHAPES[shape], *COLUMNS.values()], rows)
 
 
@@ -62,7 +72,11 @@ def tables(results):
         rows = [
             [name, each["stock_s"], each["patched_s"]]
             + [f"{each[f'stock{n}_s'] / each[f'patched{n}_s']:.1f}x" for n in ("", "_first")]
-            + [round(each[f"{who}_{where}_mib"]) for where in ("gpu", "host") for who in ("stock", "patched")]
+            + [
+                round(each[f"{who}_{where}_mib"])
+                for where in ("gpu", "host")
+                for who in ("stock", "patched")
+            ]
             for name, each in optimizer.items()
         ]
         parts.append(_table(header, rows))
@@ -77,7 +91,9 @@ def chart(results, path):
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
     for axis, (shape, title) in zip(axes, SHAPES.items(), strict=True):
         found = _contenders(results, shape).items()
-        speeds = {k: v["bytes"] / v["tmpfs_s"] / 1e9 for k, v in found if {"bytes", "tmpfs_s"} <= set(v)}
+        speeds = {
+            k: v["bytes"] / v["tmpfs_s"] / 1e9 for k, v in found if {"bytes", "tmpfs_s"} <= set(v)
+        }
         colours = [{"p": "#1f6feb", "l": "#d0d7de"}.get(label[0], "#8c959f") for label in speeds]
         labels = [label.removesuffix(", bare copy") for label in speeds]
         axis.bar_label(axis.barh(labels, speeds.values(), color=colours), fmt="%.1f", padding=3)

@@ -11,10 +11,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "tests"))
 
-import torch  # noqa: E402
-
 import report  # noqa: E402
 import stacks  # noqa: E402
+import torch  # noqa: E402
 
 GPU = torch.cuda.is_available()
 #: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
@@ -31,8 +30,14 @@ def run_part(part, options):
     python, environment = stacks.prepare(stacks.STACKS[stack])
     inherited = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
     environment["PYTHONPATH"] = os.pathsep.join([environment["PYTHONPATH"], *inherited])
-    environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    command = [python, "-W", "ignore", ROOT / "benchmarks" / script, json.dumps(options), *arguments]
+    command = [
+        python,
+        "-W",
+        "ignore",
+        ROOT / "benchmarks" / script,
+        json.dumps(options),
+        *arguments,
+    ]
     found = {}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
         for line in child.stdout:

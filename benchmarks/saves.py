@@ -15,11 +15,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import measure
 import torch
 import torch.distributed.checkpoint as dcp
-
-import measure
 from measure import median, timed
+
 from nemo_ckpt_fix.cli.demo import shims
 from nemo_ckpt_fix.cli.demo.ranks import Job
 from nemo_ckpt_fix.storage import buffers, segments
@@ -92,7 +92,9 @@ class Megatron:
                 found["first_s"] = self.save(values, self.options["tmpfs"])
         if not self.nvrx:
             for place in ("tmpfs", "disk"):
-                found[f"{place}_s"] = median(partial(self.save, values, self.options[place]), repeats)
+                found[f"{place}_s"] = median(
+                    partial(self.save, values, self.options[place]), repeats
+                )
         if self.wide:
             return found
         counter = torch.zeros(1, device=measure.DEVICE)
@@ -107,7 +109,9 @@ class Megatron:
             with measure.memory_peaks({} if runs else found, "async"):
                 runs.append(self.save_async(values, step, step_seconds))
         found["first_pause_s"], found["step_s"] = runs[0][0], step_seconds
-        for name, *column in zip(("pause_s", "lost_s", "async_s", "load_s"), *runs[1:], strict=True):
+        for name, *column in zip(
+            ("pause_s", "lost_s", "async_s", "load_s"), *runs[1:], strict=True
+        ):
             found[name] = median(column.pop, repeats)
         return found
 
@@ -123,7 +127,7 @@ def torch_dcp(values, options):
 
 
 def limits(values, options):
-    """Raw writes of as many bytes with as many threads as ours, and a bare copy to pinned memory."""
+    """Raw writes of as many bytes on as many threads as ours, and a bare copy to pinned memory."""
     size, threads = sum(value.nbytes for value in values.values()), buffers.ring_size()
     block = os.urandom(buffers.SLAB)
 
@@ -137,8 +141,12 @@ def limits(values, options):
         with scratch(parent) as folder, ThreadPoolExecutor(threads) as pool:
             return timed(lambda: list(pool.map(fill, [f"{folder}/{i}" for i in range(threads)])))
 
-    found = {f"{p}_s": median(partial(write, options[p]), options["repeats"]) for p in ("tmpfs", "disk")}
-    copies = {k: torch.zeros_like(v, device="cpu", pin_memory=measure.GPU) for k, v in values.items()}
+    found = {
+        f"{p}_s": median(partial(write, options[p]), options["repeats"]) for p in ("tmpfs", "disk")
+    }
+    copies = {
+        k: torch.zeros_like(v, device="cpu", pin_memory=measure.GPU) for k, v in values.items()
+    }
 
     def copy():
         for key, value in values.items():

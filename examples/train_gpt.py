@@ -95,7 +95,9 @@ def train(run, steps=30, save_every=5, tensor_parallel=1):
     """Yields each step and its loss."""
     model, optimizer = build(tensor_parallel)
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
-    strategy = FullyParallelSaveStrategyWrapper(TorchDistSaveShardedStrategy("torch_dist", 1), group)
+    strategy = FullyParallelSaveStrategyWrapper(
+        TorchDistSaveShardedStrategy("torch_dist", 1), group
+    )
     saves = AsyncCallsQueue()
     for step in range(resume(run, model, optimizer, group) + 1, steps + 1):
         loss = train_step(model, optimizer, step)

@@ -94,7 +94,7 @@ def once(name, recipe, build):
     folder = HOME / name
     stamp = folder / f".done-{hashlib.sha1(recipe.encode()).hexdigest()[:8]}"
     if not stamp.exists():
-        print(f"installing {name}", flush=True)
+        print(f"installing {name}", file=sys.stderr, flush=True)
         shutil.rmtree(folder, ignore_errors=True)
         build(folder)
         stamp.touch()
@@ -161,12 +161,14 @@ def main():
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="+", choices=[*GROUPS, *STACKS], metavar="STACK")
-    parser.add_argument("--install-only", action="store_true")
+    parser.add_argument("--install-only", action="store_true", help="and print each PYTHONPATH")
     parser.add_argument("--jobs", type=int, default=2, help="stacks tested at once")
     options = parser.parse_args(sys.argv[1:split])
     names = [name for chosen in options.names for name in GROUPS.get(chosen, [chosen])]
     ready = {name: prepare(STACKS[name]) for name in names}
     if options.install_only:
+        for _, environment in ready.values():
+            print(environment["PYTHONPATH"])
         return 0
     with ThreadPoolExecutor(options.jobs) as pool:
         results = list(pool.map(lambda name: run(name, *ready[name], sys.argv[split + 1 :]), names))

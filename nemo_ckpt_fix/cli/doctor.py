@@ -79,7 +79,9 @@ def _autoload() -> Finding:
     if found["loaded"]:
         return Finding("auto-load", "ok", "active")
     if on_path:
-        hidden = f"hidden by {found['sitecustomize']}; put {patches_directory()} first on PYTHONPATH"
+        hidden = (
+            f"hidden by {found['sitecustomize']}; put {patches_directory()} first on PYTHONPATH"
+        )
         return Finding("auto-load", "FAIL", hidden)
     if settings.current().autoload:
         return Finding("auto-load", "FAIL", "NEMO_CKPT_FIX_AUTOLOAD needs the wheel installed")

@@ -26,7 +26,9 @@ def stack() -> dict[str, Any]:
         try:
             importlib.import_module(patch.module)
         except Exception as error:
-            absent = isinstance(error, ModuleNotFoundError) and patch.module.startswith(error.name or "?")
+            absent = isinstance(error, ModuleNotFoundError) and patch.module.startswith(
+                error.name or "?"
+            )
             top = patch.module.partition(".")[0]
             why = f"{top} is not installed" if absent else f"importing {top} fails: {error!r}"
             unimportable.setdefault(patch.fix, why)
@@ -36,7 +38,9 @@ def stack() -> dict[str, Any]:
         "unimportable": unimportable,
     }
     if "megatron.core" in sys.modules:  # A container's copy may be a checkout without metadata.
-        versions.setdefault("megatron-core", getattr(sys.modules["megatron.core"], "__version__", "?"))
+        versions.setdefault(
+            "megatron-core", getattr(sys.modules["megatron.core"], "__version__", "?")
+        )
     if "torch.distributed" in sys.modules:
         import torch
 

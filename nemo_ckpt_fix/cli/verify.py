@@ -19,15 +19,19 @@ _STEP = re.compile(r"(?:iter_|step[=_])(\d+)")
 _SHOWN_PROBLEMS = 10
 
 
+def _is_checkpoint(folder: Path, names: list[str]) -> bool:
+    if set(layout.own_files(folder, names)) - {layout.MARKER} or layout.stages(names):
+        return True
+    # Other tools also call files metadata.json, so its name alone proves nothing.
+    return layout.MARKER in names and b"sharded_backend" in (folder / layout.MARKER).read_bytes()
+
+
 def _find(folder: Path, seen: set[Path], depth: int = 0) -> Iterator[Path]:
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
     names = os.listdir(folder)
-    # Other tools also call files metadata.json, so that alone proves nothing.
-    if set(layout.own_files(folder, names)) - {layout.MARKER} or layout.stages(names):
-        yield folder
-    elif layout.MARKER in names and b"sharded_backend" in (folder / layout.MARKER).read_bytes():
+    if _is_checkpoint(folder, names):
         yield folder
     elif depth < _MOST_DEPTH:
         for name in sorted(names):
@@ -77,7 +81,9 @@ def _check(path: Path, quick: bool) -> Report:
 
 
 def _show(report: Report, quick: bool) -> None:
-    checked = f"{report.records} records, {report.bytes / 1e6:,.1f} MB{', no CRCs' if quick else ''}"
+    checked = (
+        f"{report.records} records, {report.bytes / 1e6:,.1f} MB{', no CRCs' if quick else ''}"
+    )
     print(f"ok   {report.path}  ({checked})" if report.ok else f"BAD  {report.path}")
     for line in (*report.problems[:_SHOWN_PROBLEMS], *report.notes):
         print(f"       {line}")

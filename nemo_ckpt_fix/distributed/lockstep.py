@@ -133,7 +133,7 @@ class Together:
         pause = config.pause(attempt.number)
         if root.index == 0 or root.rank in culprits:
             logger.warning(
-                "rank %d: %s met a transient error (%s); releasing memory, retry %d of %d in %.1f s",
+                "rank %d: %s met a transient error (%s); freeing memory, retry %d of %d in %.1f s",
                 root.rank, self.what, trouble, attempt.number + 1, config.retries, pause,
             )  # fmt: skip
         if own is not None:

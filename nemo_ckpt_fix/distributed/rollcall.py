@@ -82,7 +82,9 @@ class RollCall:
                     warnings += 1
                     # One rank speaks for all that wait.
                     if self._store.add(f"warned/{wait.round}/{warnings}", 1) == 1:
-                        logger.warning("rank %d: %.0f s %s", self._rank, waited, self._describe(wait))
+                        logger.warning(
+                            "rank %d: %.0f s %s", self._rank, waited, self._describe(wait)
+                        )
 
     def _describe(self, wait: Wait) -> str:
         here = {int(rank) for rank in self._store.get(f"here/{wait.round}").split(b",") if rank}

@@ -20,7 +20,9 @@ _SHARDS = "params_shard param_remainders_shard exp_avg_shard exp_avg_sq_shard"
 def gate(module: ModuleType) -> None:
     adam = module.DistributedFusedAdam
     shapes.need(dir(adam), "_state_dict_v2 init_params param_sync parameter", adam.__name__)
-    shapes.need_parameters(adam.ParameterFragment, "param_group_id param_id param_range bucket_range")
+    shapes.need_parameters(
+        adam.ParameterFragment, "param_group_id param_id param_range bucket_range"
+    )
     bucket = shapes.words(adam.StateBucket.__init__)
     shapes.need(bucket, f"{_SHARDS} shard_size fragments", "StateBucket")
     # Our gather stands in for Apex's, and would drop a state that it has never heard of.
@@ -49,7 +51,7 @@ def _begin(adam: Any, attempt: Attempt) -> tuple[dict[str, Any], Outputs]:
     attempt.round("param_sync")
     adam.param_sync()
 
-    apex_class = [each for each in type(adam).__mro__ if "_state_dict_v2" in vars(each)][-1]
+    apex_class: Any = [each for each in type(adam).__mro__ if "_state_dict_v2" in vars(each)][-1]
     state_dict: dict[str, Any] = super(apex_class, adam).state_dict()
     state_dict["state"] = {"step": state_dict["state"]["step"]}
     dtype = torch.float32 if getattr(adam, "with_scaled_states", False) else adam.dtype

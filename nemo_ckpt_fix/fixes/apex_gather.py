@@ -112,7 +112,9 @@ class Gather:
             rows = torch.frombuffer(joined, dtype=rows.dtype)
         tensors = self._outputs.tensors
         targets = [
-            Target(rank * width + offset, tensors[each.param_group_id, each.param_id][key][elements])
+            Target(
+                rank * width + offset, tensors[each.param_group_id, each.param_id][key][elements]
+            )
             for each, rank, offset, elements in places
         ]
         download.fetch(rows, targets)

@@ -53,3 +53,8 @@ def bind(function: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
     bound = inspect.signature(innermost(function)).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound
+
+
+def only_argument(args: Any, kwargs: Any) -> Any:
+    """Of a function that takes one, whether it came by position or by name."""
+    return args[0] if args else next(iter(kwargs.values()))

@@ -105,7 +105,9 @@ def envelope(dtype: torch.dtype, shape: torch.Size) -> Envelope:
     start = len(head) + size + 8 + len(sizes)
     end = b""
     if wide:
-        end += struct.pack("<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, length, start)
+        end += struct.pack(
+            "<4sQ2H2I4Q", b"PK\x06\x06", 44, 45, 45, 0, 0, count, count, length, start
+        )
         end += struct.pack("<4sIQI", b"PK\x06\x07", 0, start + length, 1)
     end += struct.pack(
         "<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _OVERFLOW if wide else start, 0

@@ -87,7 +87,9 @@ class _Slice(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         left = max(self._length - self._at, 0)
-        data = os.pread(self._descriptor, left if size < 0 else min(size, left), self._offset + self._at)
+        data = os.pread(
+            self._descriptor, left if size < 0 else min(size, left), self._offset + self._at
+        )
         self._at += len(data)
         return data
 
@@ -181,6 +183,7 @@ def _check_file(
             size, previous_end = os.fstat(stream.fileno()).st_size, 0
             for record in sorted(records, key=lambda each: each.offset):
                 end = record.offset + record.length
+                problem: str | None
                 if end > size:
                     problem = f"ends at byte {end}, past the end of the file ({size} bytes)"
                 elif record.offset < previous_end:

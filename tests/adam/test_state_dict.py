@@ -39,7 +39,9 @@ def assert_loads(state_dict, source, fresh):
     # Scaled states are rounded again as they are loaded.
     tolerance = 2e-3 if fresh.with_scaled_states else 0
     for index, states in again.items():
-        torch.testing.assert_close(states, state_dict["state"][index], rtol=tolerance, atol=tolerance / 1e4)
+        torch.testing.assert_close(
+            states, state_dict["state"][index], rtol=tolerance, atol=tolerance / 1e4
+        )
 
 
 @pytest.mark.parametrize("world", [1, 2])

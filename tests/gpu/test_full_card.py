@@ -30,7 +30,9 @@ def fill_card(fill, cached_leave=200):
     blocks = []
     for turn in reversed(range(dist.get_world_size())):
         if turn == dist.get_rank():
-            blocks = mcore.model.fill_gpu(20_000 if turn else 16 if fill == "live" else cached_leave)
+            blocks = mcore.model.fill_gpu(
+                20_000 if turn else 16 if fill == "live" else cached_leave
+            )
         dist.barrier(host)
     assert torch.cuda.mem_get_info()[0] < (24 if fill == "live" else cached_leave + 8) * 2**20
     dist.barrier(host)

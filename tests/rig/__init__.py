@@ -31,7 +31,9 @@ def launch(function, *, settings=None, env=None, **options):
 
 def values(outcomes):
     """What the ranks returned, having checked that they all did."""
-    report = "\n".join(f"--- rank {i}: {each}\n{each.log[-3000:]}" for i, each in enumerate(outcomes))
+    report = "\n".join(
+        f"--- rank {i}: {each}\n{each.log[-3000:]}" for i, each in enumerate(outcomes)
+    )
     assert all(each.kind == "returned" for each in outcomes), report
     return [each.value for each in outcomes]
 

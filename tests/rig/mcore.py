@@ -1,5 +1,6 @@
 """Real megatron-core, whichever release is on the path, and what differs between releases."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -93,7 +94,9 @@ def write_checkpoint(path, step, **shape):
 
 def reload(path, world=2, patched=False, **shape):
     """The step that a new job, stock by default, finds whole; "mixed"; or "unreadable"."""
-    outcomes = launch(lambda _: loaded_step(path, **shape), world=world, patched=patched, hang_after=20)
+    outcomes = launch(
+        lambda _: loaded_step(path, **shape), world=world, patched=patched, hang_after=20
+    )
     if any(each.kind != "returned" for each in outcomes):
         return "unreadable"
     found = {each.value for each in outcomes}
@@ -121,9 +124,11 @@ def replicated(step, tensors=6, device="cpu"):
 def pretend_cuda_is_the_cpu():
     """Fully parallel load and plan reuse name the device "cuda" outright."""
     torch.Tensor.cuda = lambda self: self
+
+    def on_cpu(make, *args, **kwargs):
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = "cpu"
+        return make(*args, **kwargs)
+
     for name in ("empty", "empty_like", "tensor"):
-
-        def on_cpu(*args, _make=getattr(torch, name), **kwargs):
-            return _make(*args, **{**kwargs, "device": "cpu"} if kwargs.get("device") == "cuda" else kwargs)
-
-        setattr(torch, name, on_cpu)
+        setattr(torch, name, functools.partial(on_cpu, getattr(torch, name)))

@@ -81,7 +81,9 @@ def run(options: argparse.Namespace) -> bool:
     rows, chosen = [], scenes()
     for number, scene in enumerate(chosen, 1):
         print(f"[{number}/{len(chosen)}] {scene.title} ...", file=sys.stderr, flush=True)
-        rows.append({"failure": scene.title, "stock": _play(scene, False), "patched": _play(scene, True)})
+        rows.append(
+            {"failure": scene.title, "stock": _play(scene, False), "patched": _play(scene, True)}
+        )
     good = all(row["patched"] == _GOOD for row in rows)
     version = sys.modules["megatron.core"].__version__
     if options.json:
@@ -91,5 +93,7 @@ def run(options: argparse.Namespace) -> bool:
     _print_row("Failure", f"Stock megatron-core {version}", "With nemo_ckpt_fix")
     for row in rows:
         _print_row(*row.values())
-    print(f"Every checkpoint was reloaded by stock Megatron. {time.monotonic() - began:.0f} s in all.")
+    print(
+        f"Every checkpoint was reloaded by stock Megatron. {time.monotonic() - began:.0f} s in all."
+    )
     return good

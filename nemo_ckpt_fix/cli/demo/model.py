@@ -26,7 +26,8 @@ def loaded_step(path: object, tensors: int = 3, size: int = 256, into: Any = Non
     loaded = dist_checkpointing.load(into or state(0, tensors, size), str(path))
     expected = state(loaded["step"], tensors, size)
     whole = loaded["rng"] == expected["rng"].data and all(
-        torch.equal(loaded[f"w{index}"].cpu(), expected[f"w{index}"].data) for index in range(tensors)
+        torch.equal(loaded[f"w{index}"].cpu(), expected[f"w{index}"].data)
+        for index in range(tensors)
     )
     return int(loaded["step"]) if whole else "mixed"
 

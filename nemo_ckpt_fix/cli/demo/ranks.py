@@ -74,7 +74,9 @@ class Job:
         with tempfile.TemporaryDirectory(prefix="ranks-") as name:
             folder, fork = Path(name), multiprocessing.get_context("fork")
             processes = [
-                fork.Process(target=self._be_rank, args=(function, rank, folder), daemon=self.daemon)
+                fork.Process(
+                    target=self._be_rank, args=(function, rank, folder), daemon=self.daemon
+                )
                 for rank in range(self.world)
             ]
             try:
@@ -92,7 +94,9 @@ class Job:
         give_up = time.monotonic() + self.deadline
         results = [folder / f"result{rank}" for rank in range(self.world)]
         while time.monotonic() < give_up:
-            ended = [r.exists() or not p.is_alive() for r, p in zip(results, processes, strict=True)]
+            ended = [
+                r.exists() or not p.is_alive() for r, p in zip(results, processes, strict=True)
+            ]
             if all(ended):
                 break
             if self.hang_after is not None and (any(ended) or (folder / "clock").exists()):
@@ -100,9 +104,11 @@ class Job:
             time.sleep(0.01)
         outcomes = []
         for rank, (result, process) in enumerate(zip(results, processes, strict=True)):
-            unfinished = ("hung", None) if process.is_alive() else ("died", process.exitcode)
+            unfinished: Any = ("hung", None) if process.is_alive() else ("died", process.exitcode)
             kind, value = pickle.loads(result.read_bytes()) if result.exists() else unfinished
-            outcomes.append(Outcome(kind, value, (folder / f"log{rank}").read_text(errors="replace")))
+            outcomes.append(
+                Outcome(kind, value, (folder / f"log{rank}").read_text(errors="replace"))
+            )
         return outcomes
 
     def _be_rank(self, function: Callable[[int], object], rank: int, folder: Path) -> None:

@@ -112,5 +112,7 @@ def scenes() -> list[Scene]:
         Scene("One rank's allocation fails once (injected)", _transient),
     ]
     if torch.cuda.is_available():
-        found.append(Scene("PyTorch's cache fills the GPU (real NCCL)", _full_gpu, {"backend": "nccl"}))
+        found.append(
+            Scene("PyTorch's cache fills the GPU (real NCCL)", _full_gpu, {"backend": "nccl"})
+        )
     return found

@@ -34,7 +34,7 @@ def _rebuild(message: str, ranks: tuple[int, ...]) -> CheckpointError:
 
 
 def outermost_only(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function that is bound in two modules, where we may be on both sides of another tool."""
+    """For a function bound in two modules, where we may be on both sides of another tool."""
 
     @functools.wraps(wrapper)
     def guarded(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:

@@ -28,7 +28,10 @@ def agree(path: Any, attempt: Attempt) -> Path:
     """
 
     def merge(first: list[_Spellings], second: list[_Spellings]) -> list[_Spellings]:
-        joined = (a | {k: v for k, v in b.items() if k not in a} for a, b in zip(first, second, strict=True))
+        joined = (
+            a | {k: v for k, v in b.items() if k not in a}
+            for a, b in zip(first, second, strict=True)
+        )
         return [dict(itertools.islice(each.items(), 4)) for each in joined]
 
     own = [{spell(path): attempt.root.rank} for spell in (os.path.abspath, os.path.realpath)]

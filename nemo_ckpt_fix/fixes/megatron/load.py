@@ -30,7 +30,7 @@ def config_gate(module: ModuleType) -> None:
 def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Every way of opening a checkpoint asks this first."""
     config = wrapped(*args, **kwargs)
-    (path,) = (*args, *kwargs.values())
+    path = shapes.only_argument(args, kwargs)
     if config is not None or not path or calls.is_remote(path):
         return config
     try:

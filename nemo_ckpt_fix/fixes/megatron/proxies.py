@@ -35,7 +35,9 @@ class HostFlags(wrapt.ObjectProxy):  # type: ignore[misc]
         return _HostCuda(self.__wrapped__.cuda)
 
     def tensor(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__.tensor(*args, **{**kwargs, "device": "cpu"} if _on_host() else kwargs)
+        return self.__wrapped__.tensor(
+            *args, **{**kwargs, "device": "cpu"} if _on_host() else kwargs
+        )
 
 
 class DurableSave(wrapt.ObjectProxy):  # type: ignore[misc]
@@ -46,7 +48,9 @@ class DurableSave(wrapt.ObjectProxy):  # type: ignore[misc]
             try:
                 self.__wrapped__.save(value, stream, *args, **kwargs)
             except RuntimeError as error:
-                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+                raise (
+                    error.__context__ if isinstance(error.__context__, OSError) else error
+                ) from None
 
         if current() is None or not isinstance(path, str | os.PathLike):
             self.__wrapped__.save(value, path, *args, **kwargs)

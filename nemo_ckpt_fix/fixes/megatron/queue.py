@@ -46,7 +46,7 @@ class ThreadCaller:
 
 
 def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    (request,) = (*args, *kwargs.values())
+    request = shapes.only_argument(args, kwargs)
     job = next((each for each in request.async_fn_args if isinstance(each, WriteJob)), None)
     if job is None:
         return wrapped(request)
@@ -74,7 +74,7 @@ def warmup_persistent_caller(wrapped: Any, instance: Any, args: Any, kwargs: Any
 
 
 def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    calls = getattr(queue, "async_calls", ())
+    calls = getattr(queue, "async_calls", [])
     ours = [call for call in calls if isinstance(call.async_caller, ThreadCaller)]
     if ours and any((*args[:1], kwargs.get("abort"))):
         for call in ours:

@@ -1,6 +1,6 @@
 """dist_checkpointing.save(), as these steps:
 
-    agree to start -> plan (upstream's) -> write -> agree on the result -> commit
+agree to start -> plan (upstream's) -> write -> agree on the result -> commit
 """
 
 import functools
@@ -87,7 +87,9 @@ class _Save:
             self._call.arguments.clear()
         self._pause = time.monotonic() - self._began
         if self._is_async:
-            request.finalize_fns[:] = [functools.partial(self._finalize, list(request.finalize_fns))]
+            request.finalize_fns[:] = [
+                functools.partial(self._finalize, list(request.finalize_fns))
+            ]
         else:
             self._report()
         return request
@@ -147,7 +149,9 @@ class _Save:
 
         began = time.monotonic()
         with calls.collector_paused():
-            Together(self._what, undo=self._undo, tidy=self._tidy, error=calls.error_class()).run(finish)
+            Together(self._what, undo=self._undo, tidy=self._tidy, error=calls.error_class()).run(
+                finish
+            )
         self._pause += time.monotonic() - began
         self._report()
 
@@ -175,7 +179,9 @@ class _Save:
             size, transport = self._totals
             total = time.monotonic() - self._began
             metrics.publish(
-                metrics.SaveRecord(str(self._path), size, self._pause, total, self._retries, transport)
+                metrics.SaveRecord(
+                    str(self._path), size, self._pause, total, self._retries, transport
+                )
             )
 
 

@@ -57,7 +57,9 @@ class Order:
 def gate(module: ModuleType) -> None:
     writer = module.FileSystemWriterAsync
     shapes.need_parameters(writer.prepare_write_data, "plan planner")
-    shapes.need(shapes.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__)
+    shapes.need(
+        shapes.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__
+    )
     shapes.need_parameters(_StorageInfo, "relative_path offset length")
 
 
@@ -96,7 +98,7 @@ def _writes_its_own_way(writer: Any) -> bool:
     if getattr(writer, "open_file", open) is not open:
         changes.append("open_file")
     if changes:
-        _warn_once(type(writer), ", ".join(changes))
+        _warn_once(type(writer).__qualname__, ", ".join(changes))
     return bool(changes)
 
 
@@ -105,10 +107,10 @@ def _upstream(writer: Any) -> type:
 
 
 @functools.cache
-def _warn_once(writer: type, changes: str) -> None:
+def _warn_once(writer: str, changes: str) -> None:
     logger.warning(
         "%s has its own %s, so it writes its own way, which may start processes",
-        writer.__qualname__, changes,
+        writer, changes,
     )  # fmt: skip
 
 

@@ -36,7 +36,11 @@ class DistributedFusedAdam(torch.optim.Optimizer):
         self.distributed_process_group = distributed_process_group or dist.group.WORLD
         self._size = self.distributed_process_group.size()
         self._shard_size = int(bucket_cap_mb * 2**18 / self._size)
-        self._kind, self._placed, self._state_scales = (store_params, store_param_remainders), {}, {}
+        self._kind, self._placed, self._state_scales = (
+            (store_params, store_param_remainders),
+            {},
+            {},
+        )
         self.state["buckets"], self.state["step"] = [], 0
 
     def parameter(self, fragment):
@@ -64,7 +68,9 @@ class DistributedFusedAdam(torch.optim.Optimizer):
                         continue
                     count = min(room, param.numel() - done)
                     ranges = (done, done + count), (start, start + count)
-                    buckets[-1].fragments.append(self.ParameterFragment(group_id, param_id, *ranges))
+                    buckets[-1].fragments.append(
+                        self.ParameterFragment(group_id, param_id, *ranges)
+                    )
                     buckets[-1].filled_size, done = start + count, done + count
                     scales = {key: torch.rand(1) for key in KEYS}
                     self._state_scales[group_id, param_id, len(buckets) - 1] = scales
@@ -107,7 +113,9 @@ class DistributedFusedAdam(torch.optim.Optimizer):
                 own = torch.zeros(bucket.shard_size, dtype=dtype)
                 for fragment, in_shard, in_param in self._own_parts(bucket):
                     stored, model = getattr(bucket, name), self.parameter(fragment).flatten()
-                    own[in_shard] = (model[in_param] if stored is None else stored[in_shard]).to(dtype)
+                    own[in_shard] = (model[in_param] if stored is None else stored[in_shard]).to(
+                        dtype
+                    )
                     if stored is None and bucket.param_remainders_shard is not None:
                         low = bucket.param_remainders_shard[in_shard]
                         high = model[in_param].view(torch.int16) - (low < 0).short()

@@ -1,0 +1,45 @@
+# Every target sets up what it needs in .venv/ and .stacks/.
+# To use an environment that has torch already, such as a container's: make bench PY=python3
+PY ?= .venv/bin/python
+TORCH ?= torch==2.13.0
+ARGS ?=
+
+ifeq ($(PY),.venv/bin/python)
+BASE := .venv/.base
+TOOLS := .venv/.tools
+endif
+STACKS = $(PY) tests/stacks.py
+# The newest NeMo container of the reports has this megatron-core.
+DEMO_STACK = 0.11
+SOAK_STACK ?= 0.16
+
+.PHONY: demo test lint soak bench matrix nemo
+
+demo: $(BASE)
+	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
+
+test: $(TOOLS)
+	$(STACKS) ci -- $(ARGS)
+
+lint: $(TOOLS)
+	$(PY) -m ruff check .
+	$(PY) -m ruff format --check .
+	$(PY) -m mypy
+
+soak: $(TOOLS)
+	@path=$$($(STACKS) $(SOAK_STACK) --install-only) && PYTHONPATH="$$path:tests" $(PY) -m rig.soak $(ARGS)
+
+bench: $(TOOLS)
+	$(PY) benchmarks/run.py $(ARGS)
+
+matrix nemo: $(TOOLS)
+	$(STACKS) $@ -- $(ARGS)
+
+.venv/.base:
+	python3 -m venv .venv
+	$(PY) -m pip install --quiet $(TORCH) wrapt numpy psutil einops packaging
+	touch $@
+
+.venv/.tools: .venv/.base tests/requirements.txt
+	$(PY) -m pip install --quiet -r tests/requirements.txt
+	touch $@
