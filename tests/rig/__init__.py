@@ -1,5 +1,6 @@
 """Runs test functions on real ranks, and scripts in fresh interpreters."""
 
+import gc
 import logging
 import os
 import subprocess
@@ -26,6 +27,7 @@ def launch(function, *, settings=None, env=None, **options):
             shims.without_gpu()
         return function(rank)
 
+    gc.freeze()  # Or a rank's first collection would walk, and so copy, all that it inherited.
     return job.run(on_rank)
 
 

@@ -34,6 +34,17 @@ if HAS_NVRX:
     importlib.import_module(f"{nvrx.__package__}.filesystem_async")
     importlib.import_module(f"{nvrx.__package__}.state_dict_saver")
 
+_SAVE_OPTIONS = inspect.signature(dc.strategies.torch.TorchDistSaveShardedStrategy).parameters
+CACHES_PLANS = "cached_metadata" in _SAVE_OPTIONS
+HAS_ZARR = all(map(importlib.util.find_spec, ("zarr", f"{dc.__name__}.strategies.zarr")))
+#: Where multi-storage-client is installed, Megatron sends even local files through it, under
+#: temporary names that the faults do not know. The tests that want it switch it on.
+MSC = importlib.util.find_spec("multistorageclient") and getattr(
+    dc.core, "MultiStorageClientFeature", None
+)
+if MSC:
+    MSC.disable()
+needs_msc = pytest.mark.skipif(not MSC, reason="needs multi-storage-client and a release using it")
 #: Ways to save asynchronously: Megatron's forking caller, its persistent worker, and nvrx.
 CALLERS = ["temporal"] + ["persistent"] * (MINOR >= 12) + ["nvrx"] * HAS_NVRX
 #: The newest default, which is what most users of this release get.

@@ -1,0 +1,165 @@
+"""Cached plans, the fully parallel wrappers, other tools' changes, and what goes on the wire."""
+
+import functools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nemo_ckpt_fix
+from rig import kinds, launch, mcore, run, values
+from rig.mcore import MODES, dc, folders, loaded_step, on_stock, reload, save, state
+
+modes = pytest.mark.parametrize("mode", MODES)
+
+
+def test_every_fix_for_megatron_fits():
+    def states(rank):
+        found = nemo_ckpt_fix.status()
+        return str(found["filesystem_async"]), str(found["dist_checkpointing"])
+
+    assert run(states, world=1, settings={"strict": 1}) == [("applied", "applied")]
+
+
+@modes
+@pytest.mark.skipif(not mcore.CACHES_PLANS, reason="this release caches no plans")
+def test_a_key_is_added_after_the_plan_was_cached(tmp_path, mode):
+    def grow(parent, mode):
+        strategy = mcore.strategy(cached_metadata=True)
+        for step, path in enumerate(folders(parent, *"12345"), 1):
+            save(state(step, tensors=3 + (step > 3)), path, mode, sharded_strategy=strategy)
+
+    stock, patched = folders(tmp_path, "stock", "patched")
+    if mode == "sync":
+        outcomes = on_stock(lambda _: grow(stock, mode), hang_after=20)
+        assert "raised" in kinds(outcomes) or reload(stock / "4", tensors=4) != 4
+    run(lambda _: grow(patched, mode))
+    assert reload(patched / "3") == 3
+    assert [reload(patched / name, tensors=4) for name in "45"] == [4, 5]
+
+
+@modes
+def test_no_collective_of_a_save_or_load_uses_the_groups_themselves(tmp_path, mode):
+    def round_trip(rank):
+        mcore.pretend_cuda_is_the_cpu()
+        groups = [dist.group.WORLD, dist.new_group()]
+        saving = mcore.fully_parallel.FullyParallelSaveStrategyWrapper(mcore.strategy(), groups[1])
+        loading = mcore.fully_parallel.FullyParallelLoadStrategyWrapper(
+            dc.strategies.torch.TorchDistLoadShardedStrategy(), groups[1]
+        )
+        before = [group._get_sequence_number_for_group() for group in groups]
+        save(mcore.replicated(3), tmp_path, mode, sharded_strategy=saving)
+        loaded = dc.load(mcore.replicated(0), str(tmp_path), loading)
+        assert [group._get_sequence_number_for_group() for group in groups] == before
+        assert dist.new_group().group_name == str(int(groups[1].group_name) + 1)
+        return all(torch.equal(loaded[key], each.data) for key, each in mcore.replicated(3).items())
+
+    assert run(round_trip) == [True, True]
+    assert all(path.stat().st_size > 20_000 for path in tmp_path.glob("*.distcp"))
+
+
+def test_without_gloo_the_metadata_stays_on_the_group(tmp_path):
+    def round_trip(rank):
+        records = []
+        nemo_ckpt_fix.on_save(records.append)
+        if rank == 1:
+            os.environ["GLOO_SOCKET_IFNAME"] = "nosuchif0"
+        for mode in MODES:
+            save(state(4), tmp_path, mode)
+        return records[0].transport, loaded_step(tmp_path)
+
+    outcomes = launch(round_trip)
+    assert values(outcomes) == [("nccl", 4)] * 2
+    assert "gloo cannot connect (rank 1: " in outcomes[0].log
+
+
+@pytest.mark.parametrize("disabled", ["filesystem_async", "dist_checkpointing"])
+def test_each_fix_works_without_the_other(tmp_path, disabled):
+    def both_modes(rank):
+        mcore.fork_the_manager()
+        for mode, path in zip("12", folders(tmp_path, *"12"), strict=True):
+            save(state(4), path, "sync" if mode == "1" else "temporal")
+
+    run(both_modes, settings={"disable": disabled})
+    assert [reload(tmp_path / name) for name in "12"] == [4, 4]
+
+
+@pytest.mark.parametrize("theirs", ["first", "second"])
+def test_another_tools_wrappers_on_the_same_functions(tmp_path, theirs):
+    def wrap(owner, name, calls):
+        inner = getattr(owner, name)
+
+        @functools.wraps(inner)
+        def wrapper(*args, **kwargs):
+            calls.append(name)
+            return inner(*args, **kwargs)
+
+        setattr(owner, name, wrapper)
+
+    def coexist(rank):
+        calls, records = [], []
+        if theirs == "second":
+            nemo_ckpt_fix.install()
+        wrap(dc, "save", calls)
+        wrap(dc, "load", calls)
+        wrap(mcore.filesystem_async.FileSystemWriterAsync, "prepare_write_data", calls)
+        nemo_ckpt_fix.install()
+        nemo_ckpt_fix.on_save(records.append)
+        ours, stock = folders(tmp_path, "ours", "stock")
+        for step in (1, 2):
+            save(state(step), ours)
+        nemo_ckpt_fix.uninstall()
+        mcore.fork_the_manager()
+        save(state(3), stock)
+        return loaded_step(ours), loaded_step(stock), len(records), calls
+
+    calls = ["save", "prepare_write_data"] * 3 + ["load"] * 2
+    assert run(coexist, patched=False) == [(2, 3, 2, calls)] * 2
+
+
+@pytest.mark.parametrize("override", ["finish", "write_preloaded_data"])
+def test_a_subclass_of_the_writer(tmp_path, override):
+    def with_subclass(rank):
+        base = mcore.filesystem_async.FileSystemWriterAsync
+
+        def finish(self, *args, **kwargs):
+            (tmp_path / "called").touch()
+            return base.finish(self, *args, **kwargs)
+
+        own = finish if override == "finish" else staticmethod(base.write_preloaded_data)
+        subclass = type("Theirs", (base,), {override: own})
+        dc.strategies.torch.FileSystemWriterAsync = mcore.filesystem_async.FileSystemWriterAsync = subclass
+        for step, mode in enumerate(("sync", "temporal")):
+            save(state(step), *folders(tmp_path, "ckpt"), mode)
+
+    outcomes = launch(with_subclass)
+    values(outcomes)
+    assert (tmp_path / "called").exists() == (override == "finish")
+    assert ("Theirs has its own write_preloaded" in outcomes[0].log) == (override != "finish")
+    assert reload(tmp_path / "ckpt") == 1
+
+
+@modes
+def test_every_kind_of_value_reloads_with_stock_on_another_world_size(tmp_path, mode):
+    def tensors():
+        torch.manual_seed(0)
+        dtypes = (torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool)
+        found = {str(dtype): (torch.rand(6, 5) * 9).to(dtype) for dtype in dtypes}
+        return found | {"strided": torch.rand(5, 6).t(), "large": torch.rand(6, 1_500_000)}
+
+    def shard(values):
+        rank, world = dist.get_rank(), dist.get_world_size()
+        return {
+            key: mcore.ShardedTensor.from_rank_offsets(key, each.chunk(world)[rank], (0, rank, world))
+            for key, each in values.items()
+        }
+
+    def compare(rank):
+        empty = {key: torch.zeros(each.shape, dtype=each.dtype) for key, each in tensors().items()}
+        loaded = dc.load(shard(empty), str(tmp_path))
+        return all(torch.equal(loaded[key], each.data) for key, each in shard(tensors()).items())
+
+    run(lambda _: save(shard(tensors()), tmp_path, mode), settings={"files": 2})
+    assert len(list(tmp_path.glob("*.distcp"))) == 4
+    assert run(compare, world=3, patched=False) == [True] * 3
