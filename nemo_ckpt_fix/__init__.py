@@ -63,4 +63,11 @@ def release_memory() -> int:
     return int(buffers.POOL.release()) if buffers else 0
 
 
-install()
+try:
+    install()
+except SettingsError as _error:
+    # Our own command imports this package before its main() can catch anything.
+    if {word.rpartition("/")[2] for word in sys.orig_argv[1:3]} & {__name__, "nemo-ckpt-fix"}:
+        print(f"nemo-ckpt-fix: {_error}", file=sys.stderr)
+        sys.exit(2)
+    raise

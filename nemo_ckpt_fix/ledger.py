@@ -82,6 +82,8 @@ def _rebind(replacements: dict[int, object]) -> None:
         if issubclass(type(module), ModuleType):
             # Not vars(): a lazy module would import itself on being asked.
             namespace = object.__getattribute__(module, "__dict__")
+            if replacements.keys().isdisjoint(map(id, namespace.values())):
+                continue  # Nearly all of thousands of modules, and several times faster to say.
             for name, value in list(namespace.items()):
                 if id(value) in replacements:
                     namespace[name] = replacements[id(value)]

@@ -66,7 +66,9 @@ class Trouble:
     inside: int = 0
 
     def __or__(self, other: "Trouble") -> "Trouble":
-        distinct = {(each.rank, each.text): each for each in self.failures + other.failures}
+        # What prevents a retry must not be crowded out by errors that a retry would have cured.
+        first, second = sorted((self, other), key=lambda each: each.transient)
+        distinct = {(each.rank, each.text): each for each in first.failures + second.failures}
         return Trouble(
             tuple(distinct.values())[:_MOST_DETAILS],
             self.transient and other.transient,

@@ -141,7 +141,10 @@ def cut_short(destination: Path) -> Path | None:
     if (destination / MARKER).exists() or not destination.is_dir():
         return None
     roots = (destination / name for name in layout.stages(os.listdir(destination)))
-    return next((root for root in roots if (root / JOURNAL).exists()), None)
+    # A journal may outlive its commit, if removing it failed. The marker has moved by then.
+    return next(
+        (r for r in roots if (r / JOURNAL).exists() and (r / "new" / MARKER).exists()), None
+    )
 
 
 def recover(destination: Path, *, defer: bool = False) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .. import settings
 from ..errors import Final
 from ..log import logger, rank
 from ..transient import is_passing_io_error
@@ -257,4 +258,4 @@ def _finish_at_exit() -> None:
     for job in list(_running):
         if job.running:
             logger.warning("rank %d: exiting with a save in flight; waiting for its files", rank())
-            job.finish(_PATIENCE_AT_EXIT)
+            job.finish(min(settings.current().timeout or _PATIENCE_AT_EXIT, _PATIENCE_AT_EXIT))

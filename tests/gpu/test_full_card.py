@@ -58,7 +58,8 @@ def test_optimizer_state_dict(fill, world):
             expected = trained.state_dict()
         # The same state on a group that nothing has used, as after a resume.
         trained.distributed_process_group = dist.new_group()
-        held = fill_card(fill, cached_leave=480 if world == 1 else 200)
+        # NCCL is loaded by now, and a further communicator needs little room.
+        held = fill_card(fill, cached_leave=16)
         gathered = trained.state_dict()
         del held
         return bits(gathered) == bits(expected)

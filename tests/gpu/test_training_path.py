@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ import torch.distributed as dist
 
 import nemo_ckpt_fix
 from nemo_ckpt_fix.storage import buffers
-from rig import clean_environment, inherited_path, launch, mcore, run, values
+from rig import command, launch, mcore, run, values
 from rig.mcore import LARGE, state
 
 pytestmark = pytest.mark.gpu
@@ -71,10 +69,7 @@ def test_guard_leaves_compilation_and_graph_capture_working():
 @pytest.mark.parametrize("network", ["Socket", "NoSuchNetwork"])
 def test_doctor_starts_nccl_or_says_that_retrying_cannot_help(network):
     loopback = {"NCCL_NET": network, "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(
-        [sys.executable, "-m", "nemo_ckpt_fix", "doctor", "--json"], check=False, text=True,
-        env=clean_environment(*inherited_path(), **loopback), capture_output=True,
-    )  # fmt: skip
+    done = command("doctor", "--json", **loopback)
     nccl = next(each for each in json.loads(done.stdout)["checks"] if each["check"] == "nccl")
     if network == "Socket":
         assert (done.returncode, nccl["result"]) == (0, "ok"), done.stdout

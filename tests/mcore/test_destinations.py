@@ -12,9 +12,19 @@ import torch.distributed as dist
 from rig import caught, faults, kinds, launch, mcore, run, values
 from rig.faults import on_storage, wait_for
 from rig.mcore import (
-    MINOR, MODES, dc, folders, is_complete, leftovers, loaded_step, on_stock, reload, save, state,
+    MINOR,
+    MODES,
+    dc,
+    folders,
+    is_complete,
+    leftovers,
+    loaded_step,
+    on_stock,
+    reload,
+    save,
+    state,
     write_checkpoint,
-)  # fmt: skip
+)
 
 modes = pytest.mark.parametrize("mode", MODES)
 
@@ -105,7 +115,7 @@ def test_killed_while_replacing(tmp_path):
     stock, patched = folders(tmp_path, "stock", "patched")
     if MINOR >= 12:  # Earlier releases refuse to replace.
         values(on_stock(lambda _: save(state(1), stock), hang_after=20))
-        assert "died" in kinds(on_stock(killed_at("fsync", ".distcp", stock)))
+        assert "died" in kinds(on_stock(killed_at("create", "__1_0.distcp", stock), hang_after=1))
         assert is_complete(stock)
         assert reload(stock) in ("mixed", "unreadable")
     write_checkpoint(patched, 1)

@@ -110,7 +110,8 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store=dist.FileStore(f"{parent}/store"), rank=rank, world_size=2)
     for mode, path in zip(mcore.MODES, mcore.folders(parent, *mcore.MODES)):
         mcore.save(mcore.state(3), path, mode)
-    dist.destroy_process_group()
+    queue = mcore.new_queue()
+    queue.schedule_async_request(mcore.request(mcore.state(4, **mcore.LARGE), path))
 """
 
 
@@ -127,9 +128,7 @@ def mpirun(parent, **variables):
     with open(parent / "log", "w") as log:
         job = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
     try:
-        wait_for(
-            lambda: job.poll() is not None or "EOFError" in (parent / "log").read_text(), 240
-        )
+        wait_for(lambda: job.poll() is not None or "EOFError" in (parent / "log").read_text(), 240)
         return job.poll(), (parent / "log").read_text()
     finally:
         if job.poll() is None:
@@ -141,11 +140,13 @@ def mpirun(parent, **variables):
 
 @spawns_a_manager
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")
-def test_mpirun(tmp_path):
+def test_mpirun_and_exit_with_a_save_in_flight(tmp_path):
     stock, patched = folders(tmp_path, "stock", "patched")
     code, log = mpirun(stock, NEMO_CKPT_FIX_DISABLE="all")
     assert code != 0
     assert "EOFError" in log or "MPI_Init" in log, log
     code, log = mpirun(patched)
     assert code == 0, log
-    assert_all_reload(patched, mcore.MODES)
+    assert reload(patched / "sync") == 3
+    unfinalized = patched / mcore.DEFAULT
+    assert reload(unfinalized) == 3 or reload(unfinalized, **mcore.LARGE) == 4

@@ -8,7 +8,18 @@ import torch.distributed as dist
 
 import nemo_ckpt_fix
 from rig import caught, faults, kinds, launch, mcore, run, values
-from rig.mcore import MINOR, MODES, dc, folders, leftovers, loaded_step, on_stock, reload, save, state
+from rig.mcore import (
+    MINOR,
+    MODES,
+    dc,
+    folders,
+    leftovers,
+    loaded_step,
+    on_stock,
+    reload,
+    save,
+    state,
+)
 
 modes = pytest.mark.parametrize("mode", MODES)
 
@@ -40,7 +51,9 @@ def test_one_ranks_allocation_fails_twice(tmp_path, mode):
         assert kinds(on_stock(lambda rank: flaky(rank, stock), hang_after=1)) == ["hung", "raised"]
     outcomes = launch(lambda rank: flaky(rank, patched))
     assert values(outcomes) == [([], 2)] * 2
-    assert f"(rank 1: RuntimeError: {faults.ALLOCATION}); freeing memory, retry 2" in outcomes[1].log
+    assert (
+        f"(rank 1: RuntimeError: {faults.ALLOCATION}); freeing memory, retry 2" in outcomes[1].log
+    )
     assert reload(patched) == 2
 
 
@@ -107,11 +120,11 @@ def test_an_async_save_fails_at_every_round(tmp_path):
         def check(step):
             assert (loaded_step(tmp_path), leftovers(tmp_path)) == (step, [])
 
-        # Polling runs on the host alone, where nothing is allocated that could fail in passing.
-        polling = ("writing", "written", "all_reduce", "done")
-        return at_every_round(lambda n: save(state(n), tmp_path, mcore.DEFAULT), check, polling)
+        # Polling and the commit run on the host alone, so no allocation can fail in them.
+        spared = ("writing", "written", "tally", "committed", "all_reduce", "done")
+        return at_every_round(lambda n: save(state(n), tmp_path, mcore.DEFAULT), check, spared)
 
-    assert run(sweep)[0] == reload(tmp_path) > 20
+    assert run(sweep)[0] == reload(tmp_path) > 12
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -121,7 +134,9 @@ def test_a_load_fails_at_every_round(tmp_path, parallel):
         save(mcore.replicated(3), tmp_path)
         strategy, loaded = dc.strategies.torch.TorchDistLoadShardedStrategy(), {}
         if parallel:
-            strategy = mcore.fully_parallel.FullyParallelLoadStrategyWrapper(strategy, dist.new_group())
+            strategy = mcore.fully_parallel.FullyParallelLoadStrategyWrapper(
+                strategy, dist.new_group()
+            )
 
         def check(_):
             for key, expected in mcore.replicated(3).items():
@@ -151,8 +166,12 @@ def test_a_flattened_tensor_survives_the_first_attempt(tmp_path):
 @modes
 @pytest.mark.parametrize(
     ("verb", "suffix", "error"),
-    [("create", "__1_0.distcp", "ESTALE"), ("fsync", "__1_0.distcp", "EIO"), ("fsync", ".metadata.tmp", "EIO")],
-)  # fmt: skip
+    [
+        ("create", "__1_0.distcp", "ESTALE"),
+        ("fsync", "__1_0.distcp", "EIO"),
+        ("fsync", ".metadata.tmp", "EIO"),
+    ],
+)
 def test_storage_fails_once(tmp_path, mode, verb, suffix, error):
     def flaky(path):
         fired = faults.fail(path, verb, suffix, error)

@@ -129,7 +129,9 @@ def test_a_subclass_of_the_writer(tmp_path, override):
 
         own = finish if override == "finish" else staticmethod(base.write_preloaded_data)
         subclass = type("Theirs", (base,), {override: own})
-        dc.strategies.torch.FileSystemWriterAsync = mcore.filesystem_async.FileSystemWriterAsync = subclass
+        dc.strategies.torch.FileSystemWriterAsync = mcore.filesystem_async.FileSystemWriterAsync = (
+            subclass
+        )
         for step, mode in enumerate(("sync", "temporal")):
             save(state(step), *folders(tmp_path, "ckpt"), mode)
 
@@ -151,7 +153,9 @@ def test_every_kind_of_value_reloads_with_stock_on_another_world_size(tmp_path, 
     def shard(values):
         rank, world = dist.get_rank(), dist.get_world_size()
         return {
-            key: mcore.ShardedTensor.from_rank_offsets(key, each.chunk(world)[rank], (0, rank, world))
+            key: mcore.ShardedTensor.from_rank_offsets(
+                key, each.chunk(world)[rank], (0, rank, world)
+            )
             for key, each in values.items()
         }
 

@@ -13,7 +13,7 @@ from nemo_ckpt_fix.cli.demo.ranks import Job
 
 ROOT = Path(__file__).resolve().parents[2]
 #: How long a stock rank may outlast its peer before it counts as hung.
-HANG = 2.5
+HANG = 1.5
 
 
 def launch(function, *, settings=None, env=None, **options):
@@ -72,6 +72,22 @@ def python(code, *path, executable=sys.executable, **variables):
         [executable, "-c", textwrap.dedent(code)], env=clean_environment(*path, **variables),
         cwd="/", capture_output=True, text=True, timeout=180, check=False,
     )  # fmt: skip
+
+
+def command(*arguments, path=None, **variables):
+    """Runs nemo-ckpt-fix."""
+    return subprocess.run(
+        [sys.executable, "-m", "nemo_ckpt_fix", *map(str, arguments)], cwd="/", text=True,
+        env=clean_environment(*path or inherited_path(), **variables), capture_output=True,
+        timeout=300, check=False,
+    )  # fmt: skip
+
+
+def misfit_apex(folder):
+    """An Apex from the future, whose optimizer we do not know."""
+    (package := folder / "apex/contrib/optimizers").mkdir(parents=True)
+    (package / "distributed_fused_adam.py").write_text("class DistributedFusedAdam: ...\n")
+    return folder
 
 
 def output(done):

@@ -21,7 +21,7 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 
-from ... import install, uninstall
+from ... import install, settings, uninstall
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 _FOLDER = "NCF_RANKS_FOLDER"
@@ -119,10 +119,12 @@ class Job:
             sys.stdout = sys.stderr = log
             # A host name each, so that NCCL accepts several ranks on one GPU.
             own = {"RANK": rank, "LOCAL_WORLD_SIZE": self.world, "NCCL_HOSTID": f"rank{rank}"}
-            settings = {**_LOOPBACK, **own, _FOLDER: folder, **self.env}
-            os.environ.update({name: str(value) for name, value in settings.items()})
+            variables = {**_LOOPBACK, **own, _FOLDER: folder, **self.env}
+            os.environ.update({name: str(value) for name, value in variables.items()})
             try:
-                uninstall()
+                settings.reload()
+                if not self.patched or settings.current().disable:
+                    uninstall()
                 if self.patched:
                     install()
                 if self.backend == "nccl":

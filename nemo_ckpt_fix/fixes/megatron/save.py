@@ -134,7 +134,6 @@ class _Save:
             with self._marker_held_back():
                 for finalizer in finalizers:
                     finalizer()
-            self._commit(attempt)
 
         def finish(attempt: Attempt) -> None:
             if self._claim and self._claim.superseded:
@@ -146,6 +145,7 @@ class _Save:
                 return
             writer.confirm(self._order.jobs, attempt)
             Together(self._what, retry=True, error=calls.error_class()).run(index)
+            self._commit(attempt)
 
         began = time.monotonic()
         with calls.collector_paused():

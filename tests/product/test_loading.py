@@ -1,0 +1,153 @@
+"""The three ways to load the package, each in a fresh interpreter outside the checkout."""
+
+import json
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from rig import ROOT, clean_environment, inherited_path, misfit_apex, output, python
+
+PATCHES = ROOT / "patches"
+LOADED = "import sys; print('nemo_ckpt_fix' in sys.modules, 'torch' in sys.modules)"
+IMPORT_APEX = """
+try:
+    import apex.contrib.optimizers.distributed_fused_adam
+except BaseException:
+    pass  # As NeMo does around optional packages.
+print("training")
+"""
+
+
+def call(*command):
+    return output(
+        subprocess.run(
+            command, capture_output=True, text=True, check=False, cwd="/", env=clean_environment()
+        )
+    )
+
+
+def installed(folder, *what):
+    """An environment with the package installed, which borrows wrapt and torch from this one."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    call(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        folder / "bin/python",
+        "install",
+        "--no-deps",
+        "--no-index",
+        *what,
+    )
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """By way of the source archive, so that both are tried."""
+    folder = tmp_path_factory.mktemp("wheel")
+    call(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT)
+    return installed(folder / "an env", *folder.glob("*.whl"))
+
+
+@pytest.fixture(params=["import", "sitecustomize", "pth"])
+def route(request, wheel):
+    def start(code, *path, **variables):
+        if request.param == "import":
+            return python(f"import nemo_ckpt_fix\n{code}", ROOT, *path, **variables)
+        if request.param == "sitecustomize":
+            return python(code, PATCHES, *path, **variables)
+        return python(
+            code, *path, executable=wheel / "python", NEMO_CKPT_FIX_AUTOLOAD=" True", **variables
+        )
+
+    return start
+
+
+def test_it_loads_without_torch_and_says_nothing_until_a_target_is_imported(route):
+    done = route(LOADED)
+    assert (output(done), done.stderr) == ("True False", "")
+
+
+def test_a_misfit_warns_and_in_strict_mode_stops_the_job(route, tmp_path):
+    done = route(IMPORT_APEX, misfit_apex(tmp_path))
+    assert output(done) == "training"
+    assert done.stderr.count("apex_state_dict does not fit") == 1
+    done = route(IMPORT_APEX, tmp_path, NEMO_CKPT_FIX_STRICT="1")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "NEMO_CKPT_FIX_STRICT is set and a patch does not fit" in done.stderr
+
+
+def test_a_bad_setting_stops_the_job(route):
+    done = route("print('training')", NEMO_CKPT_FIX_RETRIES="many")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "NEMO_CKPT_FIX_RETRIES='many': use a whole number" in done.stderr
+
+
+@pytest.mark.parametrize("variables", [{}, {"NEMO_CKPT_FIX_AUTOLOAD": "0"}])
+def test_installing_alone_changes_nothing(wheel, variables):
+    assert output(python(LOADED, executable=wheel / "python", **variables)) == "False False"
+
+
+def test_an_installed_copy_names_its_own_directory_for_auto_loading(wheel):
+    path = Path(call(wheel / "nemo-ckpt-fix", "path"))
+    assert json.loads(call(wheel / "nemo-ckpt-fix", "path", "--json")) == {"path": str(path)}
+    assert path.is_relative_to(wheel.parent)
+    assert output(python(LOADED, path)) == "True False"
+
+
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_it_installs_from_a_git_url(tmp_path):
+    commands = installed(tmp_path, "--no-build-isolation", f"git+{ROOT.as_uri()}")
+    done = python(LOADED, executable=commands / "python", NEMO_CKPT_FIX_AUTOLOAD="1")
+    assert output(done) == "True False"
+
+
+def test_a_read_only_copy_runs_the_sitecustomize_that_it_hides(tmp_path):
+    for name in ("patches", "nemo_ckpt_fix"):
+        shutil.copytree(ROOT / name, tmp_path / "mount" / name, ignore=lambda *_: ["__pycache__"])
+    (tmp_path / "sitecustomize.py").write_text("print('theirs')")
+    call("chmod", "-R", "a-w", tmp_path / "mount")
+    ours = tmp_path / "mount/patches"
+    code = "import sys, nemo_ckpt_fix; print(nemo_ckpt_fix.__file__, sys.path[1], sep='\\n')"
+    lines = output(python(code, ours, ours, tmp_path)).splitlines()
+    call("chmod", "-R", "u+w", tmp_path / "mount")
+    assert lines == ["theirs", str(tmp_path / "mount/nemo_ckpt_fix/__init__.py"), str(ours)]
+
+
+def test_without_wrapt_a_job_is_warned_and_in_strict_mode_stopped(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    done = python(LOADED, PATCHES, executable=tmp_path / "bin/python")
+    assert output(done) == "False False"
+    assert "running WITHOUT the fixes: No module named 'wrapt'" in done.stderr
+    done = python(LOADED, PATCHES, executable=tmp_path / "bin/python", NEMO_CKPT_FIX_STRICT="yes")
+    assert (done.returncode, done.stdout) == (1, "")
+
+
+@pytest.mark.parametrize("megatron_first", [False, True])
+def test_real_megatron_before_or_after(tmp_path, megatron_first):
+    pytest.importorskip("megatron")
+    imports = ["import nemo_ckpt_fix", "from megatron.core.dist_checkpointing import load, save"]
+    code = f"""
+    {"; ".join(reversed(imports) if megatron_first else imports)}
+    import torch.distributed as dist
+    from nemo_ckpt_fix.cli.demo import model, shims
+    nemo_ckpt_fix.install()
+    shims.import_megatron(), shims.without_gpu()
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    save(model.state(7), {str(tmp_path)!r})
+    print(*(each.state for each in nemo_ckpt_fix.status().values()))
+    nemo_ckpt_fix.uninstall()
+    print(hasattr(save, "__wrapped__"), model.loaded_step({str(tmp_path)!r}))
+    """
+    done = python(code, *inherited_path(), GLOO_SOCKET_IFNAME="lo")
+    assert output(done).splitlines() == ["waiting applied applied disabled", "False 7"]
+    assert (done.stderr.count(" active: "), done.stderr.count("saved '")) == (1, 1)

@@ -1,0 +1,20 @@
+"""Runs the writer on plain tensors, without Megatron."""
+
+from nemo_ckpt_fix.storage import segments
+from nemo_ckpt_fix.storage.writer import WriteJob, open_new
+
+
+def job_of(folder, items, files=1):
+    shares = segments.deal(list(enumerate(items)), files)
+    named = {f"{index}.distcp": segments.cut(share) for index, share in enumerate(shares)}
+    return WriteJob(str(folder), named, open_new)
+
+
+def records_of(job, folder):
+    """Run the job. Returns each item's record, having checked that they fill the files."""
+    job.start()
+    job.finish(60)
+    placed, _ = job.result()
+    data = {each.file: (folder / each.file).read_bytes() for each in placed}
+    assert sum(map(len, data.values())) == sum(each.length for each in placed)
+    return [data[file][offset : offset + length] for _, file, offset, length in sorted(placed)]

@@ -1,0 +1,94 @@
+"""Hooks, gates, aliases and undoing, on a small module that stands for any upstream."""
+
+import importlib
+import pickle
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from nemo_ckpt_fix import PatchError
+from nemo_ckpt_fix.engine import Engine, Patch
+from nemo_ckpt_fix.fixes import shapes
+
+SOURCES = {
+    "upstream": "def save(path):\n    return [path]\n",
+    "caller": "from upstream import save\n",
+}
+
+
+@pytest.fixture
+def engine_for(tmp_path, monkeypatch):
+    for name, source in SOURCES.items():
+        (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    adapter = SimpleNamespace(
+        fits=lambda module: shapes.need_parameters(module.save, "path"),
+        misfits=lambda module: shapes.need_parameters(module.save, "directory"),
+        wrapper=lambda wrapped, _, args, kwargs: [*wrapped(*args, **kwargs), "ours"],
+    )
+    monkeypatch.setitem(sys.modules, "adapter", adapter)
+    made = []
+
+    def make(gate="fits", targets=("save", "only_in_some?")):
+        made.append(
+            Engine([Patch("fix", "upstream", "adapter", gate, dict.fromkeys(targets, "wrapper"))])
+        )
+        return made[-1]
+
+    yield make
+    for engine in made:
+        engine.uninstall()
+    for name in SOURCES:
+        sys.modules.pop(name, None)
+
+
+def install(engine, strict=False):
+    engine.install(frozenset({"fix"}), strict)
+    return engine
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+def test_once_in_any_order_and_through_aliases(engine_for, imported_first):
+    if imported_first:
+        importlib.import_module("caller")
+    engine = install(install(engine_for()))
+    assert engine.status()["fix"].state == ("applied" if imported_first else "waiting")
+    caller = importlib.import_module("caller")
+    for _ in range(2):
+        assert install(engine).status()["fix"].state == "applied"
+        assert caller.save("a") == sys.modules["upstream"].save("a") == ["a", "ours"]
+        assert pickle.loads(pickle.dumps(caller.save)) is caller.save
+        engine.uninstall()
+        assert (caller.save("a"), engine.status()["fix"].state) == (["a"], "disabled")
+
+
+def test_a_hook_that_fires_after_uninstall_does_nothing(engine_for):
+    install(engine_for()).uninstall()
+    assert importlib.import_module("caller").save("a") == ["a"]
+
+
+def test_another_tools_wrapper_outlives_ours(engine_for):
+    upstream = importlib.import_module("upstream")
+    engine = install(engine_for())
+    ours = upstream.save
+    upstream.save = lambda path: [*ours(path), "theirs"]
+    assert upstream.save("a") == ["a", "ours", "theirs"]
+    engine.uninstall()
+    assert upstream.save("a") == ["a", "theirs"]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"gate": "misfits"}, "save() has no directory"),
+        ({"targets": ("save", "load")}, "it has no load"),
+    ],
+)
+def test_a_misfit_is_left_whole_and_said_so(engine_for, logged, options, reason):
+    engine = install(engine_for(**options))
+    assert importlib.import_module("caller").save("a") == ["a"]
+    assert str(engine.status()["fix"]) == f"skipped (upstream: {reason})"
+    assert logged[0] == f"fix does not fit and leaves upstream alone: {reason}"
+    with pytest.raises(PatchError, match="STRICT"):
+        install(engine_for(**options), strict=True)

@@ -1,0 +1,58 @@
+"""Which errors are worth another attempt."""
+
+import functools
+import operator
+
+import pytest
+import torch
+from torch.distributed.checkpoint import CheckpointException
+
+from nemo_ckpt_fix.distributed.failures import Trouble, is_transient
+from rig.faults import os_error
+
+TRANSIENT = [
+    RuntimeError("Last error:\nFailed to CUDA calloc async 608 bytes"),
+    RuntimeError("Failed to CUDA malloc 2097152 bytes"),
+    RuntimeError("Failed to CUDA host alloc 4 bytes"),
+    RuntimeError("Cuda failure 'out of memory'"),
+    RuntimeError("Cuda failure 2 'out of memory'"),
+    RuntimeError("CUDA error: out of memory"),
+    RuntimeError("NCCL Error 1: unhandled cuda error (run with NCCL_DEBUG=INFO for details)"),
+    torch.cuda.OutOfMemoryError("Tried to allocate 2.00 MiB"),
+    os_error("EIO"),
+    os_error("ESTALE"),
+]
+LASTING = [
+    RuntimeError("unhandled cuda error: Cuda failure 'an illegal memory access was encountered'"),
+    RuntimeError("unhandled cuda error: device-side assert triggered"),
+    RuntimeError("unhandled cuda error: uncorrectable ECC error encountered"),
+    RuntimeError("Watchdog caught collective operation timeout"),
+    ValueError("bad sharding"),
+    os_error("ENOSPC"),
+    os_error("EACCES"),
+]
+
+
+@pytest.mark.parametrize("error", TRANSIENT + LASTING, ids=lambda error: str(error)[-30:])
+def test_an_error_is_known_however_it_is_wrapped(error):
+    caused = RuntimeError("while saving")
+    caused.__cause__ = error
+    relayed = CheckpointException("write", {3: (error, None)})
+    for form in (error, caused, relayed):
+        assert Trouble.of(form, 0, 0).transient == (error in TRANSIENT)
+    assert Trouble.of(relayed, 0, 0).failures[0].rank == 3
+
+
+def test_a_save_made_while_handling_an_allocation_error_is_judged_by_its_own():
+    error = ValueError("bad sharding")
+    error.__context__ = TRANSIENT[0]
+    assert not is_transient(error)
+
+
+def test_one_lasting_error_among_thousands_prevents_a_retry_and_details_stay_few():
+    errors = [TRANSIENT[0]] * 2000 + [LASTING[0]]
+    troubles = (Trouble.of(error, rank, 0) for rank, error in enumerate(errors))
+    merged = functools.reduce(operator.or_, troubles)
+    assert not merged.transient
+    assert len(merged.failures) == 4
+    assert "rank 2000: " in str(merged)
