@@ -27,7 +27,7 @@ lint: $(TOOLS)
 	$(PY) -m mypy
 
 soak: $(TOOLS)
-	@path=$$($(STACKS) $(SOAK_STACK) --install-only) && PYTHONPATH="$$path:tests" $(PY) -m rig.soak $(ARGS)
+	@path=$$($(STACKS) $(SOAK_STACK) --install-only) && PYTHONPATH="$$path:tests" OMP_NUM_THREADS=1 $(PY) -W ignore -m rig.soak $(ARGS)
 
 bench: $(TOOLS)
 	$(PY) benchmarks/run.py $(ARGS)
@@ -37,9 +37,9 @@ matrix nemo: $(TOOLS)
 
 .venv/.base:
 	python3 -m venv .venv
-	$(PY) -m pip install --quiet $(TORCH) wrapt numpy psutil einops packaging
+	$(PY) -m pip install --quiet --no-compile $(TORCH) wrapt numpy psutil einops packaging
 	touch $@
 
 .venv/.tools: .venv/.base tests/requirements.txt
-	$(PY) -m pip install --quiet -r tests/requirements.txt
+	$(PY) -m pip install --quiet --no-compile -r tests/requirements.txt
 	touch $@

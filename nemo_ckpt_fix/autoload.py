@@ -29,9 +29,6 @@ def _run(spec: importlib.machinery.ModuleSpec | None) -> None:
 def _load() -> None:
     if _PACKAGE in sys.modules:
         return
-    # While a .pth runs, the later site directories, where wrapt may be, are not on the path yet.
-    borrowed = [d for d in site.getsitepackages([sys.prefix, sys.base_prefix]) if d not in sys.path]
-    sys.path += borrowed
     try:
         # The checkout's root stays off sys.path: its tests/ would shadow the user's.
         parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -44,14 +41,17 @@ def _load() -> None:
         print(f"[nemo_ckpt_fix] cannot load, {outcome}: {error}", file=sys.stderr, flush=True)
         if fatal:
             os._exit(1)
-    finally:
-        for directory in borrowed:
-            sys.path.remove(directory)
 
 
 def from_pth() -> None:
-    if _is_on("AUTOLOAD"):
-        _load()
+    if not _is_on("AUTOLOAD"):
+        return
+    # While a .pth runs, the later site directories, where wrapt may be, are not on the path yet.
+    borrowed = [d for d in site.getsitepackages([sys.prefix, sys.base_prefix]) if d not in sys.path]
+    sys.path += borrowed
+    _load()
+    for directory in borrowed:
+        sys.path.remove(directory)
 
 
 def from_sitecustomize(shim: str) -> None:

@@ -51,9 +51,11 @@ class Engine:
         self._hooked: set[str] = set()
         #: Why a patch was skipped, or "" if it was applied. Absent while it waits.
         self._outcomes: dict[Patch, str] = {}
+        self._modules: dict[Patch, ModuleType] = {}
 
     def install(self, chosen: frozenset[str], strict: bool) -> None:
         self.installed, self._chosen, self._strict = True, chosen, strict
+        self._forget_replaced()
         for name in {patch.module for patch in self._waiting()}:
             if name not in sys.modules and name not in self._hooked:
                 self._hooked.add(name)
@@ -72,7 +74,14 @@ class Engine:
         self._ledger.undo()
 
     def status(self) -> dict[str, FixStatus]:
+        self._forget_replaced()
         return {patch.fix: self._status(patch.fix) for patch in self._patches}
+
+    def _forget_replaced(self) -> None:
+        """A module that was dropped from sys.modules comes back unpatched."""
+        for patch in list(self._outcomes):
+            if sys.modules.get(patch.module) is not self._modules[patch]:
+                del self._outcomes[patch]
 
     def _status(self, fix: str) -> FixStatus:
         if fix not in self._chosen:
@@ -113,8 +122,8 @@ class Engine:
             logger.info("version %s active: %s", __version__, ", ".join(usable) or "no fix")
 
     def _apply(self, patch: Patch) -> None:
+        module = self._modules[patch] = sys.modules[patch.module]
         self._outcomes[patch] = ""
-        module = sys.modules[patch.module]
         try:
             adapter = importlib.import_module(patch.adapter, __package__)
             getattr(adapter, patch.gate)(module)

@@ -102,7 +102,10 @@ def once(name, recipe, build):
 
 
 def pip(python, *arguments):
-    subprocess.run([python, "-m", "pip", "install", "--quiet", *arguments], check=True)
+    # Compiling every file takes longer than the rest of the install, and few are ever imported.
+    subprocess.run(
+        [python, "-m", "pip", "install", "--quiet", "--no-compile", *arguments], check=True
+    )
 
 
 def interpreter(base):
@@ -132,7 +135,7 @@ def layer(requirement):
     options += [f"--python-version={'3.10' if old else '3.12'}"]
 
     def build(folder):
-        pip(sys.executable, "--no-deps", "--no-compile", "--target", folder, *options, requirement)
+        pip(sys.executable, "--no-deps", "--target", folder, *options, requirement)
 
     return str(once(requirement.replace("==", "-"), requirement, build))
 

@@ -107,7 +107,8 @@ from rig import mcore
 if __name__ == "__main__":
     rank, parent = MPI.COMM_WORLD.rank, sys.argv[1]
     mcore.shims.without_gpu()
-    dist.init_process_group("gloo", store=dist.FileStore(f"{parent}/store"), rank=rank, world_size=2)
+    store = dist.FileStore(f"{parent}/store")
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
     for mode, path in zip(mcore.MODES, mcore.folders(parent, *mcore.MODES)):
         mcore.save(mcore.state(3), path, mode)
     queue = mcore.new_queue()
@@ -122,7 +123,8 @@ def mpirun(parent, **variables):
     local = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
         "OMPI_MCA_rmaps_base_oversubscribe": "1", "OMPI_MCA_hwloc_base_binding_policy": "none",
-        "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo", "GLOO_SOCKET_IFNAME": "lo",
+        "OMPI_MCA_btl": "self,vader", "OMPI_MCA_oob_tcp_if_include": "lo",
+        "GLOO_SOCKET_IFNAME": "lo",
     }  # fmt: skip
     environment = clean_environment(*inherited_path(), ROOT / "tests", **local, **variables)
     with open(parent / "log", "w") as log:

@@ -41,6 +41,9 @@ def build(variant, device, shapes=SHAPES, **options):
         def _broadcast_params(self):
             """NeMo does not, which is why a group can be unused until the first save."""
 
+        def _register_pre_forward_hooks(self):
+            """No forward pass fires them here, and Apex's own param_sync() trips over them."""
+
     dtype, own = VARIANTS[variant]
     torch.manual_seed(1)
     params = [torch.nn.Parameter(torch.randn(shape, device=device).to(dtype)) for shape in shapes]

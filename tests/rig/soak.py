@@ -297,9 +297,8 @@ def main():
         f"| megatron-core 0.{mcore.MINOR}, seed {options.seed} | Stock | Patched |\n|---|---|---|"
     )
     for row in (*rows, "transient errors survived"):
-        print(
-            f"| {row} | {'' if options.no_stock else stock['counts'][row]} | {ours['counts'][row]} |"
-        )
+        theirs = "" if options.no_stock else stock["counts"][row]
+        print(f"| {row} | {theirs} | {ours['counts'][row]} |")
     print("\nGrowth in threads, descriptors and MiB:", ours["growth"])
     print("Where the faults came:", dict(sorted(ours["points"].items())))
     print(*ours["details"], f"{time.monotonic() - began:.0f} s", sep="\n")

@@ -63,6 +63,16 @@ def test_once_in_any_order_and_through_aliases(engine_for, imported_first):
         assert (caller.save("a"), engine.status()["fix"].state) == (["a"], "disabled")
 
 
+def test_a_module_that_is_imported_anew_is_not_called_patched_until_it_is(engine_for):
+    engine = install(engine_for())
+    importlib.import_module("upstream")
+    del sys.modules["upstream"]
+    again = importlib.import_module("upstream")
+    assert (again.save("a"), engine.status()["fix"].state) == (["a"], "waiting")
+    assert install(engine).status()["fix"].state == "applied"
+    assert again.save("a") == ["a", "ours"]
+
+
 def test_a_hook_that_fires_after_uninstall_does_nothing(engine_for):
     install(engine_for()).uninstall()
     assert importlib.import_module("caller").save("a") == ["a"]

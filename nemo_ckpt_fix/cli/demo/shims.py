@@ -15,6 +15,8 @@ from unittest import mock
 import torch
 from torch.distributed.checkpoint import filesystem
 
+from ... import catalog, install
+
 _PACKAGE = "megatron.core.dist_checkpointing"
 
 
@@ -50,6 +52,8 @@ def _import_without_triton() -> Any:
     importlib.import_module("torch._dynamo")  # It would take the stand-in for the real thing.
     for name in [name for name in sys.modules if name.startswith("megatron")]:
         del sys.modules[name]
+    if catalog.ENGINE.installed:
+        install()  # The hooks have fired once, for the modules just dropped.
     names = ("triton", "triton.language")
     sys.modules.update(dict.fromkeys(names, mock.MagicMock(__version__="3.0.0")))
     try:

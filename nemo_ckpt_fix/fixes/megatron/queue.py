@@ -50,6 +50,10 @@ def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> 
     job = next((each for each in request.async_fn_args if isinstance(each, WriteJob)), None)
     if job is None:
         return wrapped(request)
+    if writer.current_order().blocking:
+        # From 0.8 to 0.14 a sync save passes through a global queue. A failed attempt would leave
+        # its request there on some ranks, and the queue's count of calls out of step.
+        return request.execute_sync()
     caller = ThreadCaller(job)
     # Merely constructing a persistent caller starts multiprocessing's resource tracker.
     queue._get_async_caller = lambda: caller

@@ -54,6 +54,10 @@ class Order:
             _local.order = None
 
 
+def current_order() -> Order:
+    return getattr(_local, "order", None) or Order()
+
+
 def gate(module: ModuleType) -> None:
     writer = module.FileSystemWriterAsync
     shapes.need_parameters(writer.prepare_write_data, "plan planner")
@@ -76,7 +80,7 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
     # With no items, upstream sets its attributes without copying a tensor or starting a Manager.
     wrapped(dataclasses.replace(plan, items=[]), planner)
 
-    order = getattr(_local, "order", None) or Order()
+    order = current_order()
     folder = str(getattr(writer, "checkpoint_dir", writer.path))
     opener = _open_remote if is_remote(folder) else open_new if order.fresh else open_over
     job = WriteJob(folder, _files(writer, plan, planner), opener)
