@@ -144,7 +144,8 @@ def prepare(stack):
     """The interpreter and the environment variables that select a stack."""
     layers = [layer(name) for name in (f"megatron-core=={MCORE[stack.mcore]}", *stack.extra)]
     path = os.pathsep.join([str(ROOT), *layers])
-    return interpreter(stack.base), {**os.environ, "PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
+    own = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    return interpreter(stack.base), {**os.environ, **own}
 
 
 def run(name, python, environment, arguments):

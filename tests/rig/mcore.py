@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ HAS_ZARR = all(map(importlib.util.find_spec, ("zarr", f"{dc.__name__}.strategies
 #: Where multi-storage-client is installed, Megatron sends even local files through it, under
 #: temporary names that the faults do not know. The tests that want it switch it on.
 MSC = importlib.util.find_spec("multistorageclient") and getattr(
-    dc.core, "MultiStorageClientFeature", None
+    sys.modules.get("megatron.core.msc_utils"), "MultiStorageClientFeature", None
 )
 if MSC:
     MSC.disable()
