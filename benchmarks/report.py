@@ -6,7 +6,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-SHAPES = {"large": "64 large tensors", "mixed": "3,960 mixed tensors"}
+SHAPES = ("large", "mixed")
 COLUMNS = {
     "tmpfs_s": "Sync, tmpfs (s)", "disk_s": "Sync, disk (s)", "first_s": "First save (s)",
     "sync_host_mib": "Sync memory (MiB)", "pause_s": "Async pause (s)",
@@ -22,13 +22,8 @@ LABELS = {
 def _table(header, rows):
     def cell(value):
         if isinstance(value, float):
-            return (
-                f"{value:,.0f}"
-                if abs(value) >= 50
-                else f"{value:.2f}"
-                if value >= 0.2
-                else f"{value:.3f}"
-            )
+            digits = 0 if abs(value) >= 50 else 2 if value >= 0.2 else 3
+            return f"{value:,.{digits}f}"
         return "" if value is None else str(value)
 
     lines = [header, ["---"] * len(header), *rows]
@@ -42,6 +37,11 @@ def _contenders(results, shape):
         for release in ("0.16", "0.19")
         if shape in results.get(release, {}).get(name, {})
     }
+
+
+def _title(results, shape):
+    first = next(iter(_contenders(results, shape).values()))
+    return f"{first['tensors']:,} {shape} tensors, {first['bytes'] / 1e9:.1f} GB"
 
 
 def _saves(results, shape):
@@ -58,7 +58,7 @@ def _saves(results, shape):
     rows.append(
         ["**best stock / best patched**", *(a and b and f"**{a / b:.1f}x**" for a, b in pairs)]
     )
-    return _table([SHAPES[shape], *COLUMNS.values()], rows)
+    return _table([_title(results, shape), *COLUMNS.values()], rows)
 
 
 def tables(results):
@@ -89,7 +89,7 @@ def tables(results):
 
 def chart(results, path):
     figure, axes = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
-    for axis, (shape, title) in zip(axes, SHAPES.items(), strict=True):
+    for axis, shape in zip(axes, SHAPES, strict=True):
         found = _contenders(results, shape).items()
         speeds = {
             k: v["bytes"] / v["tmpfs_s"] / 1e9 for k, v in found if {"bytes", "tmpfs_s"} <= set(v)
@@ -97,7 +97,7 @@ def chart(results, path):
         colours = [{"p": "#1f6feb", "l": "#d0d7de"}.get(label[0], "#8c959f") for label in speeds]
         labels = [label.removesuffix(", bare copy") for label in speeds]
         axis.bar_label(axis.barh(labels, speeds.values(), color=colours), fmt="%.1f", padding=3)
-        axis.set(title=title, xlabel="GB/s, sync save to tmpfs")
+        axis.set(title=_title(results, shape), xlabel="GB/s, sync save to tmpfs")
         axis.margins(x=0.12)
         axis.spines[["top", "right"]].set_visible(False)
     axes[0].invert_yaxis()
@@ -107,7 +107,8 @@ def chart(results, path):
 def write(results, out):
     print(tables(results))
     (out / "results.md").write_text(tables(results))
-    chart(results, out / "chart.png")
+    if _contenders(results, SHAPES[0]):
+        chart(results, out / "chart.png")
 
 
 if __name__ == "__main__":

@@ -167,7 +167,8 @@ def contend(name, options, rank):
         values = measure.tensors(shape, options["scale"])
         other = {"dcp": torch_dcp, "limit": limits}.get(name)
         found = other(values, options) if other else megatron.run(values, first=not results)
-        results[shape] = found | {"bytes": sum(value.nbytes for value in values.values())}
+        size = sum(value.nbytes for value in values.values())
+        results[shape] = found | {"bytes": size, "tensors": len(values)}
     return results
 
 
