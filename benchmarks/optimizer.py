@@ -10,6 +10,7 @@ from functools import partial
 import measure
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 
 import nemo_ckpt_fix
 from nemo_ckpt_fix.cli.demo.ranks import Job
@@ -47,14 +48,15 @@ def gather(variant, threads, scale, rank):
 
 def guard(rank):
     """Alternating, and the least of many: the difference is far smaller than the noise."""
-    flag = torch.ones(1, device=measure.DEVICE)  # With one rank, NCCL launches nothing.
-    best = {}
+    flag, best = torch.ones(1, device=measure.DEVICE), {}
+    # With one rank NCCL launches nothing, but gloo wakes a thread, at a cost that varies widely.
+    group = dist.new_group(backend="nccl" if measure.GPU else "fake")
     for _ in range(30):
         for name, enable in (("stock_us", ""), ("patched_us", "nccl_guard")):
             nemo_ckpt_fix.uninstall()
             os.environ["NEMO_CKPT_FIX_ENABLE"] = enable
             nemo_ckpt_fix.install()
-            each = timeit.timeit(lambda: dist.all_reduce(flag), number=1000) * 1000
+            each = timeit.timeit(lambda: dist.all_reduce(flag, group=group), number=1000) * 1000
             best[name] = min(best.get(name, each), each)
     return best
 

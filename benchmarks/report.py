@@ -10,7 +10,7 @@ SHAPES = ("large", "mixed")
 COLUMNS = {
     "tmpfs_s": "Sync, tmpfs (s)", "disk_s": "Sync, disk (s)", "first_s": "First save (s)",
     "sync_host_mib": "Sync memory (MiB)", "pause_s": "Async pause (s)",
-    "lost_s": "Training lost (s)", "load_s": "Load (s)",
+    "lost_s": "Training lost (s)", "async_host_mib": "Async memory (MiB)", "load_s": "Load (s)",
 }  # fmt: skip
 LABELS = {
     "patched": "patched {}", "stock": "stock {}", "stock wide": "stock {}, as many writers",
@@ -54,10 +54,12 @@ def _saves(results, shape):
         ]
         return min((each[column] for each in plain if column in each), default=None)
 
-    pairs = [(best("stock", column), best("patched", column)) for column in COLUMNS]
-    rows.append(
-        ["**best stock / best patched**", *(a and b and f"**{a / b:.1f}x**" for a, b in pairs)]
-    )
+    def ratio(column):
+        # Stock's memory is partly in its child processes, which are not seen.
+        stock, patched = best("stock", column), best("patched", column)
+        return f"**{stock / patched:.1f}x**" if stock and patched and "mib" not in column else None
+
+    rows.append(["**best stock / best patched**", *map(ratio, COLUMNS)])
     return _table([_title(results, shape), *COLUMNS.values()], rows)
 
 

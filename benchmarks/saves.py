@@ -39,6 +39,13 @@ def scratch(parent):
         shutil.rmtree(folder)
 
 
+def in_both_places(save, options):
+    return {
+        f"{place}_s": median(partial(save, options[place]), options["repeats"])
+        for place in ("tmpfs", "disk")
+    }
+
+
 def sharded(values):
     return {key: dc.ShardedTensor.from_rank_offsets(key, value) for key, value in values.items()}
 
@@ -66,21 +73,22 @@ class Megatron:
             assert verify(Path(folder), quick=True).ok
         return seconds
 
-    def save_async(self, values, step, step_seconds):
-        """The pause, all training time lost, and the time that loading it back takes."""
+    def save_async(self, values, step, step_seconds, peaks):
+        """The pause, all training time lost, the total, and the time that loading it takes."""
         with scratch(self.options["tmpfs"]) as folder:
             state = sharded(values)
             measure.settle()
-            began = time.perf_counter()
-            request = dc.save(state, folder, async_sharded_save=True, **self.choice)
-            self.queue.schedule_async_request(request)
-            pause, steps = time.perf_counter() - began, 0
-            while self.queue.get_num_unfinalized_calls():
-                step()
-                steps += 1
-                self.queue.maybe_finalize_async_calls()
-            total = time.perf_counter() - began
-            into = {key: torch.empty_like(value) for key, value in values.items()}
+            with measure.memory_peaks(peaks, "async"):
+                began = time.perf_counter()
+                request = dc.save(state, folder, async_sharded_save=True, **self.choice)
+                self.queue.schedule_async_request(request)
+                pause, steps = time.perf_counter() - began, 0
+                while self.queue.get_num_unfinalized_calls():
+                    step()
+                    steps += 1
+                    self.queue.maybe_finalize_async_calls()
+                total = time.perf_counter() - began
+            into = {key: torch.zeros_like(value) for key, value in values.items()}
             load = timed(partial(dc.load, sharded(into), folder))
             assert all(torch.equal(into[key], values[key]) for key in values)
         return pause, total - steps * step_seconds, total, load
@@ -91,10 +99,7 @@ class Megatron:
             with measure.memory_peaks(found, "sync"):
                 found["first_s"] = self.save(values, self.options["tmpfs"])
         if not self.nvrx:
-            for place in ("tmpfs", "disk"):
-                found[f"{place}_s"] = median(
-                    partial(self.save, values, self.options[place]), repeats
-                )
+            found |= in_both_places(partial(self.save, values), self.options)
         if self.wide:
             return found
         counter = torch.zeros(1, device=measure.DEVICE)
@@ -106,8 +111,8 @@ class Megatron:
         runs = []
         for _ in range(repeats + 1):
             step_seconds = median(partial(timed, step), 15)
-            with measure.memory_peaks({} if runs else found, "async"):
-                runs.append(self.save_async(values, step, step_seconds))
+            peaks = found if first and not runs else {}
+            runs.append(self.save_async(values, step, step_seconds, peaks))
         found["first_pause_s"], found["step_s"] = runs[0][0], step_seconds
         for name, *column in zip(
             ("pause_s", "lost_s", "async_s", "load_s"), *runs[1:], strict=True
@@ -123,7 +128,7 @@ def torch_dcp(values, options):
             assert len(dcp.FileSystemReader(folder).read_metadata().storage_data) == len(values)
         return seconds
 
-    return {f"{place}_s": save(options[place]) for place in ("tmpfs", "disk")}
+    return in_both_places(save, options)
 
 
 def limits(values, options):
@@ -141,9 +146,7 @@ def limits(values, options):
         with scratch(parent) as folder, ThreadPoolExecutor(threads) as pool:
             return timed(lambda: list(pool.map(fill, [f"{folder}/{i}" for i in range(threads)])))
 
-    found = {
-        f"{p}_s": median(partial(write, options[p]), options["repeats"]) for p in ("tmpfs", "disk")
-    }
+    found = in_both_places(write, options)
     copies = {
         k: torch.zeros_like(v, device="cpu", pin_memory=measure.GPU) for k, v in values.items()
     }

@@ -201,7 +201,7 @@ class Lane:
 
     def judge(self, hung):
         ((by_stock, by_own),) = run(self._load_copies, world=1, patched=False, deadline=3600)
-        counts, points, whole, details = Counter(), Counter(), {}, []
+        counts, points, fatal, whole, details = Counter(), Counter(), Counter(), {}, []
         for save, stock_found, found in zip(self.saves, by_stock, by_own, strict=True):
             said = [(self.read(f"{save.step}.{rank}") or [None])[0] for rank in range(self.world)]
             point, old = self.read(f"{save.step}.fired"), whole.get(save.directory)
@@ -223,8 +223,9 @@ class Lane:
             if point and save.fault in ("EIO", "allocation"):
                 counts["transient errors"] += 1
                 counts["transient errors survived"] += set(said) == {"saved"}
+                fatal[f"{point} ({save.mode})"] += set(said) != {"saved"}
             counts["failed with no fault"] += not point and set(said) != {"saved"}
-        return counts, points, details
+        return counts, points, +fatal, details
 
     def growth(self):
         """Threads, descriptors and MiB: the last quarter's least, less the second quarter's."""
@@ -235,7 +236,7 @@ class Lane:
 
         early, late = self.saves[quarter : 2 * quarter], self.saves[-quarter:]
         return [
-            max(least(late, rank, gauge) - least(early, rank, gauge) for rank in range(self.world))
+            round(max(least(late, r, gauge) - least(early, r, gauge) for r in range(self.world)), 1)
             for gauge in (1, 2, 3)
         ]
 
@@ -262,13 +263,15 @@ def _run_lane(seed, number, count, patched):
 
 
 def campaign(seed, lanes, saves_a_lane, patched, at_once=2):
-    found = {"counts": Counter(), "points": Counter(), "details": [], "growth": None}
+    found = {name: Counter() for name in ("counts", "points", "fatal")}
+    found |= {"details": [], "growth": None}
     with ProcessPoolExecutor(at_once, multiprocessing.get_context("fork")) as pool:
         running = [pool.submit(_run_lane, seed, n, saves_a_lane, patched) for n in range(lanes)]
         for number, each in enumerate(running, 1):
-            counts, points, details, growth = each.result()
+            counts, points, fatal, details, growth = each.result()
             found["counts"].update(counts)
             found["points"].update(points)
+            found["fatal"].update(fatal)
             found["details"] += details
             found["growth"] = growth or found["growth"]
             print(f"{'patched' if patched else 'stock'}: lane {number} of {lanes}", file=sys.stderr)
@@ -301,6 +304,7 @@ def main():
         print(f"| {row} | {theirs} | {ours['counts'][row]} |")
     print("\nGrowth in threads, descriptors and MiB:", ours["growth"])
     print("Where the faults came:", dict(sorted(ours["points"].items())))
+    print("Where a transient error failed the save:", dict(sorted(ours["fatal"].items())))
     print(*ours["details"], f"{time.monotonic() - began:.0f} s", sep="\n")
     return 0 if is_clean(ours) else 1
 
