@@ -58,8 +58,7 @@ class Engine:
         self._forget_replaced()
         for name in {patch.module for patch in self._waiting()}:
             if name not in sys.modules and name not in self._hooked:
-                self._hooked.add(name)
-                wrapt.register_post_import_hook(functools.partial(self._imported, name), name)
+                self._hook(name)
             elif name in sys.modules and not _finished(name):
                 logger.warning(
                     "%s is in the middle of its import; if status() says that its fix still"
@@ -76,6 +75,13 @@ class Engine:
     def status(self) -> dict[str, FixStatus]:
         self._forget_replaced()
         return {patch.fix: self._status(patch.fix) for patch in self._patches}
+
+    def _hook(self, name: str) -> None:
+        try:
+            wrapt.register_post_import_hook(functools.partial(self._imported, name), name)
+            self._hooked.add(name)
+        except KeyError:  # wrapt 1.14 takes a module whose hooks have fired to be there for good.
+            logger.warning("%s was unloaded; call install() again after importing it", name)
 
     def _forget_replaced(self) -> None:
         """A module that was dropped from sys.modules comes back unpatched."""

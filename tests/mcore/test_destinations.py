@@ -213,7 +213,8 @@ def test_remote_destination(tmp_path, mode):
     def remote(rank):
         mcore.MSC.enable()
         save(state(4), "msc://store/ckpt", mode)
-        return loaded_step("msc://store/ckpt")
+        # Stock 0.17 looks for the directory on the local disk, and so loads no remote one.
+        return loaded_step(bucket / "ckpt" if mcore.MINOR == 17 else "msc://store/ckpt")
 
     outcomes = launch(remote, env={"MSC_CONFIG": config})
     assert values(outcomes) == [4, 4]

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 from nemo_ckpt_fix.cli.demo import shims
@@ -23,6 +24,9 @@ def launch(function, *, settings=None, env=None, **options):
 
     def on_rank(rank):
         logging.root.handlers.clear()  # They write to pytest's streams, not to the rank's log.
+        # Python 3.10 can deadlock in fork() while a gloo thread tidies up after a
+        # collective. That is a real hang of stock's, but never the one that a test is about.
+        os.register_at_fork(before=lambda: time.sleep(0.02))
         if job.backend == "gloo":
             shims.without_gpu()
         return function(rank)

@@ -27,7 +27,7 @@ filesystem_async = dc.strategies.filesystem_async
 fully_parallel = importlib.import_module(f"{dc.__name__}.strategies.fully_parallel")
 ShardedTensor, CheckpointingException = dc.ShardedTensor, dc.core.CheckpointingException
 
-MINOR = int(importlib.import_module("megatron.core").__version__.split(".")[1])
+MINOR = importlib.import_module("megatron.core.package_info").MINOR
 HAS_STRATEGY_CHOICE = "async_strategy" in inspect.signature(dc.save).parameters
 HAS_NVRX = HAS_STRATEGY_CHOICE and importlib.util.find_spec("nvidia_resiliency_ext") is not None
 if HAS_NVRX:

@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import wrapt
 
 from nemo_ckpt_fix import PatchError
 from nemo_ckpt_fix.engine import Engine, Patch
@@ -41,6 +42,7 @@ def engine_for(tmp_path, monkeypatch):
         engine.uninstall()
     for name in SOURCES:
         sys.modules.pop(name, None)
+        wrapt.importer._post_import_hooks.pop(name, None)
 
 
 def install(engine, strict=False):
@@ -70,6 +72,18 @@ def test_a_module_that_is_imported_anew_is_not_called_patched_until_it_is(engine
     again = importlib.import_module("upstream")
     assert (again.save("a"), engine.status()["fix"].state) == (["a"], "waiting")
     assert install(engine).status()["fix"].state == "applied"
+    assert again.save("a") == ["a", "ours"]
+
+
+def test_installing_while_a_module_is_unloaded_hooks_it_or_says_what_to_do(engine_for, logged):
+    engine = install(engine_for())
+    importlib.import_module("upstream")
+    del sys.modules["upstream"]
+    install(engine)
+    again = importlib.import_module("upstream")
+    if wrapt.__version__.startswith("1.14"):
+        assert "upstream was unloaded; call install() again after importing it" in logged
+        install(engine)
     assert again.save("a") == ["a", "ours"]
 
 

@@ -1,6 +1,7 @@
 """`demo`: a real two-rank Megatron job meets each failure twice, stock and patched."""
 
 import argparse
+import importlib
 import json
 import logging
 import sys
@@ -85,7 +86,7 @@ def run(options: argparse.Namespace) -> bool:
             {"failure": scene.title, "stock": _play(scene, False), "patched": _play(scene, True)}
         )
     good = all(row["patched"] == _GOOD for row in rows)
-    version = sys.modules["megatron.core"].__version__
+    version = importlib.import_module("megatron.core.package_info").__version__
     if options.json:
         print(json.dumps({"ok": good, "megatron_core": version, "scenes": rows}, indent=2))
         return good

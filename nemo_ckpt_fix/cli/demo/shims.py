@@ -52,8 +52,6 @@ def _import_without_triton() -> Any:
     importlib.import_module("torch._dynamo")  # It would take the stand-in for the real thing.
     for name in [name for name in sys.modules if name.startswith("megatron")]:
         del sys.modules[name]
-    if catalog.ENGINE.installed:
-        install()  # The hooks have fired once, for the modules just dropped.
     names = ("triton", "triton.language")
     sys.modules.update(dict.fromkeys(names, mock.MagicMock(__version__="3.0.0")))
     try:
@@ -61,6 +59,8 @@ def _import_without_triton() -> Any:
     finally:
         for name in names:
             del sys.modules[name]
+        if catalog.ENGINE.installed:
+            install()  # The hooks have fired once, for the modules that were dropped.
 
 
 def _adapt_write_item(writer: Any) -> None:
