@@ -87,7 +87,10 @@ class Trouble:
         if isinstance(held, dict):
             relayed = cls((), True, depth)
             for culprit, (cause, _) in held.items():
-                relayed |= cls.of(cause, culprit, depth)
+                # In a load without collectives every rank calls itself 0. Only an error that was
+                # raised in this process has a traceback.
+                own = culprit == 0 and cause.__traceback__ is not None
+                relayed |= cls.of(cause, rank if own else culprit, depth)
             return relayed
         cause = original(error)
         pickled = b""

@@ -163,8 +163,6 @@ def test_a_load_fails_on_one_rank(tmp_path, damage):
         write_checkpoint(path, 1)
     if damage == "shard":
         (bad / "__1_0.distcp").unlink()
-    # 0.19 keeps the common state in a shard of its choice, which every rank reads.
-    culprit = "rank " if damage == "shard" and mcore.MINOR >= 19 else "rank 1: "
 
     def load(rank):
         path = bad / "missing" if damage == "directory" and rank == 1 else bad
@@ -172,10 +170,9 @@ def test_a_load_fails_on_one_rank(tmp_path, damage):
         assert isinstance(error, CheckpointingException)
         return str(error), loaded_step(good)
 
-    if culprit == "rank 1: ":
-        assert set(kinds(on_stock(load, hang_after=1))) & {"hung", "raised"}
+    assert set(kinds(on_stock(load, hang_after=1))) & {"hung", "raised"}
     for error, step in run(load):
-        assert error.startswith(f"loading '{bad}") and culprit in error
+        assert error.startswith(f"loading '{bad}") and "failed: rank 1: " in error
         assert step == 1
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import pickle
 
 import pytest
 import torch
@@ -41,6 +42,14 @@ def test_an_error_is_known_however_it_is_wrapped(error):
     for form in (error, caused, relayed):
         assert Trouble.of(form, 0, 0).transient == (error in TRANSIENT)
     assert Trouble.of(relayed, 0, 0).failures[0].rank == 3
+
+
+def test_an_error_that_torch_did_not_relay_is_this_ranks_own():
+    with pytest.raises(FileNotFoundError) as raised:
+        raise os_error("ENOENT")
+    alone = CheckpointException("read", {0: (raised.value, None)})
+    relayed = pickle.loads(pickle.dumps(alone))
+    assert [Trouble.of(error, 5, 0).failures[0].rank for error in (alone, relayed)] == [5, 0]
 
 
 def test_a_save_made_while_handling_an_allocation_error_is_judged_by_its_own():
