@@ -10,7 +10,7 @@ import torch.distributed as dist
 from nemo_ckpt_fix import cli
 from rig import faults, kinds, launch, run
 from rig.mcore import MINOR, folders, on_stock
-from rig.real_nemo import APIS, fit, step_in
+from rig.real_nemo import APIS, SKIPS_COMPLETE, fit, step_in, weights_in
 
 apis = pytest.mark.parametrize("api", APIS)
 
@@ -37,7 +37,7 @@ def assert_stock_refuses(train):
 def test_rank_0_is_late_for_a_last_checkpoint_with_cached_plans(tmp_path, api):
     def train(rank, folder):
         def delay(path):
-            time.sleep(1.5 if rank == 0 and str(path).endswith("step=3-last") else 0)
+            time.sleep(1.5 if rank == 0 and "step=3-last" in str(path) else 0)
 
         fit(folder, api, 3, async_save=True, constant=True, before_io=delay)
 
@@ -47,17 +47,38 @@ def test_rank_0_is_late_for_a_last_checkpoint_with_cached_plans(tmp_path, api):
     assert checkpoints(patched) == {"step=2": 2, "step=3": 3, "step=3-last": 3}
 
 
+def train_under_one_name(folder, api, async_save, **options):
+    options |= {"filename": "same", "enable_version_counter": False, "save_last": False}
+    fit(folder, api, 4, async_save=async_save, monitor=None, save_top_k=-1, **options)
+
+
 @apis
 @pytest.mark.parametrize("async_save", [False, True])
 def test_a_name_repeats(tmp_path, api, async_save):
+    if api == "nemo2" and SKIPS_COMPLETE:
+        pytest.skip("this NeMo does not call Megatron for a complete directory")
+    stock, patched = folders(tmp_path, "stock", "patched")
+    assert_stock_refuses(lambda _: train_under_one_name(stock, api, async_save))
+    run(lambda _: train_under_one_name(patched, api, async_save))
+    assert checkpoints(patched) == {"same": 4}
+
+
+@pytest.mark.skipif(not SKIPS_COMPLETE, reason="a limit of NeMo 2.0 alone")
+@pytest.mark.parametrize("async_save", [False, True])
+def test_a_save_that_nemo_skips_leaves_the_first_checkpoint(tmp_path, async_save):
     def train(folder):
-        options = {"filename": "same", "enable_version_counter": False, "save_last": False}
-        fit(folder, api, 4, async_save=async_save, monitor=None, save_top_k=-1, **options)
+        def finalize(trainer):
+            if async_save:
+                trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
+
+        # Lightning runs checkpoint callbacks last, so this precedes each step's save.
+        train_under_one_name(folder, "nemo2", async_save, each_step=finalize)
 
     stock, patched = folders(tmp_path, "stock", "patched")
-    assert_stock_refuses(lambda _: train(stock))
-    run(lambda _: train(patched))
-    assert checkpoints(patched) == {"same": 4}
+    for outcome in (*on_stock(lambda _: train(stock)), *launch(lambda _: train(patched))):
+        assert outcome.kind == ("raised" if async_save else "returned")
+        assert ("add_finalize_fn" in str(outcome.value)) == async_save
+    assert checkpoints(patched)["same"] == 1
 
 
 def test_nemo_1_saves_one_step_twice(tmp_path):
@@ -131,7 +152,7 @@ def test_a_killed_run_resumes_with_the_right_weights(tmp_path, api, capsys):
 
     def resume(rank):
         steps = []
-        last = tmp_path / "checkpoints/step=3-last"
+        last = weights_in(tmp_path / "checkpoints/step=3-last")
         record = lambda trainer: steps.append(trainer.global_step)  # noqa: E731
         model = fit(tmp_path, api, 6, async_save=True, resume=last, each_step=record)
         return steps, model.shard.unique().tolist(), model.weight.item()

@@ -25,6 +25,8 @@ nemo_io._fix_tensors_device = lambda checkpoint: checkpoint  # It insists on CUD
 
 #: NeMo 2's callback and IO, or NeMo 1's.
 APIS = ["nemo2", "nemo1"]
+#: NeMo 2.0's MegatronCheckpointIO returns without saving if the destination is complete.
+SKIPS_COMPLETE = importlib.import_module("nemo").__version__.startswith("2.0.")
 
 
 class Model(pl.LightningModule):
@@ -142,10 +144,14 @@ def fit(
     return model
 
 
+def weights_in(path):
+    """The directory that NeMo's AutoResume would hand to the trainer."""
+    return path / "weights" if (path / "weights").exists() else path
+
+
 def step_in(path):
     """On a rank: the step of a checkpoint, if its weights are that step's."""
-    weights = path / "weights" if (path / "weights").exists() else path
-    loaded = mcore.dc.load({"shard": Model().sharded()}, str(weights))
+    loaded = mcore.dc.load({"shard": Model().sharded()}, str(weights_in(path)))
     step = loaded["global_step"]
     whole = loaded["shard"].eq(step * (1 + dist.get_rank())).all()
     return step if whole and loaded["state_dict"]["weight"] == -step else "mixed"
