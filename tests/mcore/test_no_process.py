@@ -68,7 +68,7 @@ def test_forked_writers_are_killed(tmp_path):
     stock, patched = folders(tmp_path, "stock", "patched")
     outcomes = on_stock(lambda rank: with_a_killer(rank, stock))
     assert "returned" not in kinds(outcomes)
-    assert MINOR > 16 or kinds(outcomes) == ["hung", "hung"]
+    assert not 8 <= MINOR <= 16 or kinds(outcomes) == ["hung", "hung"]
     run(lambda rank: with_a_killer(rank, patched))
     assert_all_reload(patched, ["temporal"])
 

@@ -148,7 +148,9 @@ def test_every_kind_of_value_reloads_with_stock_on_another_world_size(tmp_path, 
         torch.manual_seed(0)
         dtypes = (torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool)
         found = {str(dtype): (torch.rand(6, 5) * 9).to(dtype) for dtype in dtypes}
-        return found | {"strided": torch.rand(5, 6).t(), "large": torch.rand(6, 1_500_000)}
+        if mcore.MINOR >= 8:  # 0.7 refuses it.
+            found["strided"] = torch.rand(5, 6).t()
+        return found | {"large": torch.rand(6, 1_500_000)}
 
     def shard(values):
         rank, world = dist.get_rank(), dist.get_world_size()

@@ -144,3 +144,7 @@ def pretend_cuda_is_the_cpu():
 
     for name in ("empty", "empty_like", "tensor"):
         setattr(torch, name, functools.partial(on_cpu, getattr(torch, name)))
+    init_data = ShardedTensor.init_data  # 0.7 binds torch.empty as a default argument.
+    ShardedTensor.init_data = lambda self, device, *rest, **named: init_data(
+        self, "cpu", *rest, **named
+    )
