@@ -47,6 +47,18 @@ class Stage:
         for folder in (self.root, self.new):
             folder.mkdir(exist_ok=True)
 
+    def flush(self) -> None:
+        """Sync the small files that upstream has written so far. The commit relies on it.
+
+        A failed fsync may have dropped the data, so this belongs in the step that wrote them:
+        repeating that step is the only safe way to write them again.
+        """
+        for folder in {self.folder, self.new}:
+            names = os.listdir(folder) if folder.is_dir() else []
+            for name in names if folder == self.new else layout.own_files(folder, names):
+                if not layout.is_shard(name):
+                    durable.sync(folder / name)
+
     def commit(self, shards: Collection[str]) -> None:
         written = os.listdir(self.folder)
         # A stat as well, because NFS may list a directory from its cache.
@@ -56,12 +68,7 @@ class Stage:
                 f"{len(missing)} data files, such as {str(self.folder / min(missing))!r}, are not"
                 " there: was the directory deleted, or is it not shared by all ranks?"
             )
-        small = layout.own_files(self.folder, written) if self.direct else written
-        for name in small:
-            if not layout.is_shard(name):
-                durable.sync(self.folder / name)
         if self.direct:
-            durable.sync(self.new / MARKER)
             _seal(self.root)
         else:
             self._replace(sorted({*written, *shards} - {MARKER}))

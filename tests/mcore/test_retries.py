@@ -1,6 +1,7 @@
 """A transient error on one rank, at any point, is retried by all."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -183,6 +184,35 @@ def test_storage_fails_once(tmp_path, mode, verb, suffix, error):
         assert "raised" in kinds(on_stock(lambda _: flaky(stock), hang_after=0))
     assert sum(run(lambda _: flaky(patched))) == 1
     assert reload(patched) == 2
+
+
+@modes
+@pytest.mark.parametrize("replacing", [False, True])
+def test_a_small_file_that_a_failed_sync_lost_is_written_again(tmp_path, mode, replacing):
+    """Upstream writes these without syncing them all. A failed fsync drops the unwritten pages."""
+    names = [".metadata", "metadata.json", *["common.pt"] * (MINOR < 19)]
+    paths = folders(tmp_path, *names)
+
+    def flaky(rank):
+        lost = []
+
+        def lose(verb, path):
+            folder = path.removeprefix(f"{tmp_path}/").partition("/")[0]
+            is_namesake = path.endswith(f"/{folder}") and os.path.isfile(path)
+            if verb == "fsync" and is_namesake and folder not in lost:
+                lost.append(folder)
+                os.truncate(path, 0)
+                raise faults.os_error("EIO")
+
+        for path in paths * replacing:
+            save(state(1), path)
+        faults.on_storage(tmp_path, lose)
+        for path in paths:
+            save(state(2), path, mode)
+        return lost
+
+    assert run(flaky) == [names, []]
+    assert [reload(path) for path in paths] == [2] * len(names)
 
 
 def test_storage_keeps_failing(tmp_path):

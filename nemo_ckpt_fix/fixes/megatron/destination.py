@@ -78,6 +78,10 @@ class Claim:
             if claim._destination == self._destination and claim._number < self._number
         ]
 
+    def flush(self) -> None:
+        if self._leads:
+            self.stage.flush()
+
     def commit(self, attempt: Attempt) -> tuple[int, int]:
         """Returns the bytes that all ranks wrote, and the files that they wrote again."""
         earlier = self._earlier()

@@ -112,26 +112,29 @@ class _Save:
         state = calls.fresh_copy(self._state, _off_the_gpu if attempt.number else None)
         arguments["sharded_state_dict"] = state
         plans.forget_if_stale(self._strategy, state, attempt)
-        with self._order.given(), self._marker_held_back(), _raced_check_retried():
+        with self._order.given(), self._staged(), _raced_check_retried():
             request = self._upstream(*self._call.args, **self._call.kwargs)
         if not self._is_async:
             self._commit(attempt)
         return request
 
     @contextmanager
-    def _marker_held_back(self) -> Iterator[None]:
+    def _staged(self) -> Iterator[None]:
+        """Surrounds upstream's own writing, and syncs what it wrote."""
         outer, _local.claim = getattr(_local, "claim", None), self._claim
         try:
             yield
         finally:
             _local.claim = outer
+        if self._claim:
+            self._claim.flush()
 
     def _finalize(self, finalizers: list[Callable[[], object]]) -> None:
         """The request's first finalizer, so that the caller's own run after the commit."""
 
         def index(attempt: Attempt) -> None:
             self._retries += attempt.number > 0
-            with self._marker_held_back():
+            with self._staged():
                 for finalizer in finalizers:
                     finalizer()
 
