@@ -25,6 +25,12 @@ def checkpoints(folder):
     return found[0]
 
 
+def finalize_earlier_saves(trainer):
+    """For `each_step`. Lightning runs checkpoint callbacks last, so it precedes the step's save."""
+    if trainer.strategy.async_save:
+        trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
+
+
 def assert_stock_refuses(train):
     """From 0.12 on stock overwrites in place instead, which tests/mcore shows to corrupt."""
     if MINOR <= 11:
@@ -67,12 +73,7 @@ def test_a_name_repeats(tmp_path, api, async_save):
 @pytest.mark.parametrize("async_save", [False, True])
 def test_a_save_that_nemo_skips_leaves_the_first_checkpoint(tmp_path, async_save):
     def train(folder):
-        def finalize(trainer):
-            if async_save:
-                trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
-
-        # Lightning runs checkpoint callbacks last, so this precedes each step's save.
-        train_under_one_name(folder, "nemo2", async_save, each_step=finalize)
+        train_under_one_name(folder, "nemo2", async_save, each_step=finalize_earlier_saves)
 
     stock, patched = folders(tmp_path, "stock", "patched")
     for outcome in (*on_stock(lambda _: train(stock)), *launch(lambda _: train(patched))):
@@ -134,12 +135,8 @@ def kill_while_saving(folder, api, name, async_save):
             if verb == "fsync" and name in path and path.endswith(".distcp"):
                 os.killpg(0, signal.SIGKILL)
 
-        def finalize(trainer):
-            if async_save:
-                trainer.strategy.checkpoint_io.maybe_finalize_save_checkpoint(blocking=True)
-
         faults.on_storage(folder, step)
-        fit(folder, api, 6, async_save=async_save, each_step=finalize)
+        fit(folder, api, 6, async_save=async_save, each_step=finalize_earlier_saves)
 
     return train
 
