@@ -53,11 +53,15 @@ class Stage:
         A failed fsync may have dropped the data, so this belongs in the step that wrote them:
         repeating that step is the only safe way to write them again.
         """
-        for folder in {self.folder, self.new}:
-            names = os.listdir(folder) if folder.is_dir() else []
-            for name in names if folder == self.new else layout.own_files(folder, names):
+        if self.direct:
+            # By name: the destination may hold thousands of shards, and files that are not ours.
+            for name in layout.SMALL_FILES:
+                with suppress(FileNotFoundError):
+                    durable.sync(self.destination / name)
+        if self.new.is_dir():
+            for name in os.listdir(self.new):
                 if not layout.is_shard(name):
-                    durable.sync(folder / name)
+                    durable.sync(self.new / name)
 
     def commit(self, shards: Collection[str]) -> None:
         written = os.listdir(self.folder)

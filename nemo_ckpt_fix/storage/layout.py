@@ -10,8 +10,9 @@ COMMON = "common.pt"
 STAGE_PREFIX = ".nemo_ckpt_fix."
 JOURNAL = "commit.json"
 JOURNAL_VERSION = 1
+#: A checkpoint's own files, other than its shards.
+SMALL_FILES = (MARKER, INDEX, f"{INDEX}.tmp", COMMON, "integrity.json")
 
-_FIXED = frozenset({MARKER, INDEX, f"{INDEX}.tmp", COMMON, "integrity.json"})
 _SHARD = re.compile(r"(.*)__\d+_\d+\.distcp")
 _STAGE = re.compile(re.escape(STAGE_PREFIX) + "[0-9a-f]{16}")
 
@@ -33,4 +34,4 @@ def own_files(folder: Path, names: list[str]) -> list[str]:
     if any(prefixes.values()) and INDEX in names:
         index = (folder / INDEX).read_bytes()
     shards = [name for name, prefix in prefixes.items() if not prefix or name.encode() in index]
-    return [name for name in names if name in _FIXED] + shards
+    return [name for name in names if name in SMALL_FILES] + shards
