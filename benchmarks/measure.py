@@ -4,6 +4,7 @@ import os
 import re
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -28,8 +29,18 @@ def timed(call):
     return time.perf_counter() - began
 
 
-def median(measure, repeats):
-    return statistics.median(measure() for _ in range(repeats))
+def medians(measure, options):
+    """Of each figure that `measure` returns. A slow contender is repeated less often."""
+    runs, enough = [], time.monotonic() + options["patience"]
+    while not runs or (len(runs) < options["repeats"] and time.monotonic() < enough):
+        runs.append(measure())
+    return {name: statistics.median(run[name] for run in runs) for name in runs[0]}
+
+
+def touch_memory(size):
+    """A virtual machine may get its memory on first use, which the first contender would pay."""
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(torch.ones, [64 * MIB] * int(size // (256 * MIB))))
 
 
 def _status_mib(field):

@@ -11,6 +11,7 @@ COLUMNS = {
     "tmpfs_s": "Sync, tmpfs (s)", "disk_s": "Sync, disk (s)", "first_s": "First save (s)",
     "sync_host_mib": "Sync memory (MiB)", "pause_s": "Async pause (s)",
     "lost_s": "Training lost (s)", "async_host_mib": "Async memory (MiB)", "load_s": "Load (s)",
+    "step_s": "Step between saves (s)",
 }  # fmt: skip
 LABELS = {
     "patched": "patched {}", "stock": "stock {}", "stock wide": "stock {}, as many writers",
@@ -63,8 +64,21 @@ def _saves(results, shape):
     return _table([_title(results, shape), *COLUMNS.values()], rows)
 
 
+def _profile(results):
+    phases = ("upstream", "prepare", "snapshot", "write", "commit")
+    rows = [
+        [f"{label}, {shape}, {what}", *(figures[f"{what}_{phase}_s"] for phase in phases)]
+        for shape in SHAPES
+        for label, figures in _contenders(results, shape).items()
+        if label.startswith("patched") and "pause_s" in figures
+        for what in ("tmpfs", "disk", "pause")
+    ]
+    return [_table(["Seconds spent in", *phases], rows)] if rows else []
+
+
 def tables(results):
     parts = [_saves(results, shape) for shape in SHAPES if _contenders(results, shape)]
+    parts += _profile(results)
     optimizer = dict(results.get("optimizer", {}))
     if guard := optimizer.pop("guard", None):
         parts.append(_table(["all_reduce (us)", "With nccl_guard (us)"], [list(guard.values())]))

@@ -18,8 +18,8 @@ import torch  # noqa: E402
 GPU = torch.cuda.is_available()
 #: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
 PARTS = {
-    "0.16": ("0.16", "saves.py", ["patched", "limit", "stock", "stock wide", "dcp", "tenfold"]),
-    "0.19": ("0.19", "saves.py", ["patched", "stock", "stock wide", *["nvrx"] * GPU]),
+    "0.16": ("0.16", "saves.py", ["patched", "limit", "stock", "dcp", "tenfold"]),
+    "0.19": ("0.19", "saves.py", ["patched", "stock", *["nvrx"] * GPU]),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),
 }
@@ -51,7 +51,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--scale", type=float, default=1 if GPU else 0.1, help="1 is about 4 GB")
-    parser.add_argument("--repeats", type=int, default=3 if GPU else 11)
+    parser.add_argument("--repeats", type=int, default=7, help="of each measurement, at most")
+    parser.add_argument("--patience", type=float, default=4, help="seconds to go on repeating one")
     parser.add_argument("--tmpfs", default="/dev/shm")
     parser.add_argument("--disk", default="/var/tmp")
     parser.add_argument("--out", type=Path, default=ROOT / "bench-results")

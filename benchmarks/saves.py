@@ -7,18 +7,20 @@ import inspect
 import json
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 import measure
 import torch
 import torch.distributed.checkpoint as dcp
-from measure import median, timed
+from measure import medians, timed
 
 from nemo_ckpt_fix.cli.demo import shims
 from nemo_ckpt_fix.cli.demo.ranks import Job
@@ -28,6 +30,8 @@ from nemo_ckpt_fix.storage.verify import verify
 dc = shims.import_megatron()
 if not measure.GPU:
     shims.without_gpu()
+
+import phases  # noqa: E402
 
 
 @contextmanager
@@ -40,23 +44,17 @@ def scratch(parent):
 
 
 def in_both_places(save, options):
-    return {
-        f"{place}_s": median(partial(save, options[place]), options["repeats"])
-        for place in ("tmpfs", "disk")
-    }
+    """`save` takes a place's name, and returns its figures."""
+    return medians(partial(save, "tmpfs"), options) | medians(partial(save, "disk"), options)
 
 
 def sharded(values):
     return {key: dc.ShardedTensor.from_rank_offsets(key, value) for key, value in values.items()}
 
 
-def our_file_count(values):
-    return segments.file_count(sum(value.nbytes for value in values.values()), 1)
-
-
 class Megatron:
     def __init__(self, name, options):
-        self.options, self.wide, self.nvrx = options, name.endswith("wide"), name == "nvrx"
+        self.options, self.nvrx = options, name == "nvrx"
         self.queue = dc.strategies.async_utils.AsyncCallsQueue()
         if self.nvrx:
             from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue
@@ -64,69 +62,74 @@ class Megatron:
             self.queue = AsyncCallsQueue()
         chooses = "async_strategy" in inspect.signature(dc.save).parameters
         self.choice = {"async_strategy": "nvrx" if self.nvrx else "mcore"} if chooses else {}
+        self.counter = torch.zeros(1, device=measure.DEVICE)
 
-    def save(self, values, parent):
-        writers = {"thread_count": our_file_count(values)} if self.wide else {}
+    def save(self, values, place, **writers):
         strategy = dc.strategies.torch.TorchDistSaveShardedStrategy("torch_dist", 1, **writers)
-        with scratch(parent) as folder:
+        with scratch(self.options[place]) as folder, phases.clocked() as spent:
             seconds = timed(partial(dc.save, sharded(values), folder, strategy))
             assert verify(Path(folder), quick=True).ok
-        return seconds
+        return {f"{place}_s": seconds, **phases.split(spent, seconds, place)}
 
-    def save_async(self, values, step, step_seconds, peaks):
-        """The pause, all training time lost, the total, and the time that loading it takes."""
-        with scratch(self.options["tmpfs"]) as folder:
+    def step(self):
+        """Launch-bound training: it needs the GIL all the time, and little of the GPU."""
+        for _ in range(2000):
+            self.counter.add_(1)
+
+    def save_async(self, values, then=lambda folder: {}):
+        step_seconds = statistics.median(timed(self.step) for _ in range(15))
+        with scratch(self.options["tmpfs"]) as folder, phases.clocked() as spent:
             state = sharded(values)
             measure.settle()
-            with measure.memory_peaks(peaks, "async"):
-                began = time.perf_counter()
-                request = dc.save(state, folder, async_sharded_save=True, **self.choice)
-                self.queue.schedule_async_request(request)
-                pause, steps = time.perf_counter() - began, 0
-                while self.queue.get_num_unfinalized_calls():
-                    step()
-                    steps += 1
-                    self.queue.maybe_finalize_async_calls()
-                total = time.perf_counter() - began
-            into = {key: torch.zeros_like(value) for key, value in values.items()}
-            load = timed(partial(dc.load, sharded(into), folder))
-            assert all(torch.equal(into[key], values[key]) for key in values)
-        return pause, total - steps * step_seconds, total, load
+            began = time.perf_counter()
+            request = dc.save(state, folder, async_sharded_save=True, **self.choice)
+            self.queue.schedule_async_request(request)
+            pause, steps = time.perf_counter() - began, 0
+            found = phases.split(spent, pause, "pause")
+            while self.queue.get_num_unfinalized_calls():
+                self.step()
+                steps += 1
+                self.queue.maybe_finalize_async_calls()
+            total = time.perf_counter() - began
+            found |= {"pause_s": pause, "async_s": total, "step_s": step_seconds}
+            assert verify(Path(folder), quick=True).ok
+            return found | {"lost_s": total - steps * step_seconds} | then(folder)
+
+    def load(self, values, folder):
+        into = {key: torch.zeros_like(value) for key, value in values.items()}
+        seconds = timed(partial(dc.load, sharded(into), folder))
+        assert all(torch.equal(into[key], values[key]) for key in values)
+        return {"load_s": seconds}
 
     def run(self, values, first):
-        found, repeats = {}, self.options["repeats"]
+        found = {}
         if first and not self.nvrx:
             with measure.memory_peaks(found, "sync"):
-                found["first_s"] = self.save(values, self.options["tmpfs"])
+                found["first_s"] = self.save(values, "tmpfs")["tmpfs_s"]
         if not self.nvrx:
             found |= in_both_places(partial(self.save, values), self.options)
-        if self.wide:
-            return found
-        counter = torch.zeros(1, device=measure.DEVICE)
 
-        def step():
-            for _ in range(2000):
-                counter.add_(1)
+        def loads(folder):
+            peaks.close()
+            return medians(partial(self.load, values, folder), self.options)
 
-        runs = []
-        for _ in range(repeats + 1):
-            step_seconds = median(partial(timed, step), 15)
-            peaks = found if first and not runs else {}
-            runs.append(self.save_async(values, step, step_seconds, peaks))
-        found["first_pause_s"], found["step_s"] = runs[0][0], step_seconds
-        for name, *column in zip(
-            ("pause_s", "lost_s", "async_s", "load_s"), *runs[1:], strict=True
-        ):
-            found[name] = median(column.pop, repeats)
-        return found
+        with ExitStack() as peaks:
+            peaks.enter_context(measure.memory_peaks(found if first else {}, "async"))
+            cold = self.save_async(values, loads)
+        found |= {"first_pause_s": cold["pause_s"], "load_s": cold["load_s"]}
+        return found | medians(partial(self.save_async, values), self.options)
+
+    def run_wide(self, values):
+        files = segments.file_count(sum(value.nbytes for value in values.values()), 1)
+        return in_both_places(partial(self.save, values, thread_count=files), self.options)
 
 
 def torch_dcp(values, options):
-    def save(parent):
-        with scratch(parent) as folder:
+    def save(place):
+        with scratch(options[place]) as folder:
             seconds = timed(partial(dcp.save, values, checkpoint_id=folder))
             assert len(dcp.FileSystemReader(folder).read_metadata().storage_data) == len(values)
-        return seconds
+        return {f"{place}_s": seconds}
 
     return in_both_places(save, options)
 
@@ -142,9 +145,10 @@ def limits(values, options):
                 stream.write(memoryview(block)[: size // threads - start])
             os.fsync(stream.fileno())
 
-    def write(parent):
-        with scratch(parent) as folder, ThreadPoolExecutor(threads) as pool:
-            return timed(lambda: list(pool.map(fill, [f"{folder}/{i}" for i in range(threads)])))
+    def write(place):
+        with scratch(options[place]) as folder, ThreadPoolExecutor(threads) as pool:
+            paths = [f"{folder}/{index}" for index in range(threads)]
+            return {f"{place}_s": timed(lambda: list(pool.map(fill, paths)))}
 
     found = in_both_places(write, options)
     copies = {
@@ -156,29 +160,32 @@ def limits(values, options):
             copies[key].copy_(value, non_blocking=True)
         measure.settle()
 
-    return found | {"pause_s": median(partial(timed, copy), 3)}
+    return found | medians(lambda: {"pause_s": timed(copy)}, options)
 
 
 def contend(name, options, rank):
     if name == "tenfold":
         values, found = measure.tensors("large", 10 * options["scale"]), {}
         with measure.memory_peaks(found, "sync"):
-            found["tmpfs_s"] = Megatron(name, options).save(values, options["tmpfs"])
-        return {"large": found}
-    results, megatron = {}, Megatron(name, options)
+            found["tmpfs_s"] = Megatron(name, options).save(values, "tmpfs")["tmpfs_s"]
+        return {name: {"large": found}}
+    results, megatron = defaultdict(dict), Megatron(name, options)
     for shape in ("large", "mixed"):
         values = measure.tensors(shape, options["scale"])
+        size = {"bytes": sum(value.nbytes for value in values.values()), "tensors": len(values)}
         other = {"dcp": torch_dcp, "limit": limits}.get(name)
         found = other(values, options) if other else megatron.run(values, first=not results)
-        size = sum(value.nbytes for value in values.values())
-        results[shape] = found | {"bytes": size, "tensors": len(values)}
+        results[name][shape] = found | size
+        if name == "stock":
+            results["stock wide"][shape] = megatron.run_wide(values) | size
     return results
 
 
 if __name__ == "__main__":
     options = json.loads(sys.argv[1])
+    Job(1).run(lambda _: measure.touch_memory(20e9 * options["scale"]))
     for name in sys.argv[2:]:
         job = Job(1, name in ("patched", "tenfold"), measure.BACKEND, deadline=900)
         (outcome,) = job.run(partial(contend, name, options))
         assert outcome.kind == "returned", f"{name}: {outcome}\n{outcome.log}"
-        print("RESULT", json.dumps({name: outcome.value}), flush=True)
+        print("RESULT", json.dumps(outcome.value), flush=True)

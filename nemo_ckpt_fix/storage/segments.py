@@ -2,8 +2,9 @@
 
 import heapq
 import io
+import itertools
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,6 +17,9 @@ from .buffers import SLAB, Slab
 
 #: A tensor, or a record that is already serialized.
 Item = torch.Tensor | bytes
+#: Flat bytes of a plain tensor; or any other tensor, for torch.save; or a finished record; or,
+#: once copied to the host, where in a slab it lies.
+Source = Item | slice
 
 #: Three buffers a piece stay under the 1,024 that one writev() takes.
 _MOST_PIECES = 320
@@ -29,11 +33,11 @@ class Piece:
     """Some or all of one item."""
 
     key: int
-    #: Flat bytes of a plain tensor; or any other tensor, for torch.save; or a finished record;
-    #: or, once copied to the host, where in the segment's slab it lies.
-    source: torch.Tensor | bytes | slice
+    source: Source
     #: None if the source is, or becomes, a whole record.
     envelope: records.Envelope | None = None
+    #: Bytes, if it is of a plain tensor.
+    size: int = 0
     first: bool = True
     last: bool = True
 
@@ -56,50 +60,54 @@ class Segment:
 
     def snapshot(self, slab: Slab | None) -> None:
         """Start copying every value, and drop the tensors. The caller waits for the GPU."""
-        at = 0
+        plain = [piece for piece in self.pieces if piece.envelope]
+        if slab:
+            for piece, place in zip(plain, _copy(plain, slab), strict=True):
+                piece.source = place
+            self.memory = slab.view[: self.size]
         for piece in self.pieces:
-            source = piece.source
-            if isinstance(source, torch.Tensor) and piece.envelope and slab:
-                piece.source = slice(at, at := at + len(source))
-                slab.tensor[piece.source].copy_(source, non_blocking=True)
-            elif isinstance(source, torch.Tensor):
-                piece.source = buffers.to_host(source)
-        self.memory = slab.view[:at] if slab else b""
+            if isinstance(piece.source, torch.Tensor):
+                piece.source = buffers.to_host(piece.source)
 
     def prepare(self, slab: Slab | None) -> list[Prepared]:
         """Each piece's bytes and CRC. `slab` is for what is still on the GPU."""
-        data = list(self._on_host(slab))
-        if self.gpu is not None and not self.memory:
+        sources = [piece.source for piece in self.pieces]
+        memory = self.memory
+        if self.gpu is not None and not memory:
+            assert slab is not None
+            places = iter(_copy([piece for piece in self.pieces if piece.envelope], slab))
+            sources = [next(places) if piece.envelope else piece.source for piece in self.pieces]
+            memory = slab.view
             copied = torch.cuda.Event(blocking=True)
             copied.record(torch.cuda.current_stream(self.gpu))
             copied.synchronize()
-        return [
-            Prepared(piece, each, zlib.crc32(each) if piece.envelope else 0)
-            for piece, each in zip(self.pieces, data, strict=True)
-        ]
-
-    def _on_host(self, slab: Slab | None) -> Iterator[memoryview | bytes]:
-        at = 0
-        for piece in self.pieces:
-            source = piece.source
-            if isinstance(source, slice):
-                yield self.memory[source]
-            elif isinstance(source, bytes):
-                yield source
-            elif piece.envelope is None:
-                record = io.BytesIO()
-                torch.save(buffers.to_host(source), record)
-                yield record.getbuffer()
-            elif source.is_cuda:
-                assert slab is not None
-                place = slice(at, at := at + len(source))
-                slab.tensor[place].copy_(source, non_blocking=True)
-                yield slab.view[place]
-            else:
-                yield buffers.host_view(source)
+        prepared = []
+        for piece, source in zip(self.pieces, sources, strict=True):
+            data = memory[source] if isinstance(source, slice) else _bytes_of(source, piece)
+            prepared.append(Prepared(piece, data, zlib.crc32(data) if piece.envelope else 0))
+        return prepared
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "memory": bytes(self.memory)}
+
+
+def _copy(plain: list[Piece], slab: Slab) -> list[slice]:
+    """Start copying pieces end to end, in one call: each call would have to win the GIL back."""
+    sizes = [piece.size for piece in plain]
+    ends = list(itertools.accumulate(sizes))
+    sources: Any = [piece.source for piece in plain]
+    torch._foreach_copy_(slab.tensor[: ends[-1]].split(sizes), sources, non_blocking=True)
+    return list(map(slice, [0, *ends], ends))
+
+
+def _bytes_of(source: torch.Tensor | bytes, piece: Piece) -> memoryview | bytes:
+    if isinstance(source, bytes):
+        return source
+    if piece.envelope:
+        return buffers.host_view(source)
+    record = io.BytesIO()
+    torch.save(buffers.to_host(source), record)
+    return record.getbuffer()
 
 
 def size_of(item: Item) -> int:
@@ -144,13 +152,14 @@ def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
             continue
         flat, envelope = buffers.as_bytes(item), records.envelope(item.dtype, item.shape)
         gpu = item.device if item.is_cuda else None
-        start, size = 0, len(flat)
+        start, size = 0, flat.numel()
         while start < size:
             segment = with_room(gpu)
             stop = min(start + SLAB - segment.size, size)
             part = flat if stop - start == size else flat[start:stop]
-            segment.pieces.append(Piece(key, part, envelope, start == 0, stop == size))
-            segment.size += stop - start
+            piece = Piece(key, part, envelope, stop - start, start == 0, stop == size)
+            segment.pieces.append(piece)
+            segment.size += piece.size
             segment.gpu = gpu or segment.gpu
             start = stop
     return [segment for segment in segments if segment.pieces] + unusual

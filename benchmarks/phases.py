@@ -1,0 +1,45 @@
+"""Where the time of a patched save goes."""
+
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+from nemo_ckpt_fix.fixes.megatron import calls, destination, writer
+from nemo_ckpt_fix.storage.writer import WriteJob
+
+#: Our parts of a save. None of them calls another, and the rest of the time is upstream's.
+OURS = {
+    "prepare": [(calls, "fresh_copy"), (writer, "_files")],
+    "snapshot": [(WriteJob, "snapshot")],
+    "write": [(WriteJob, "start"), (writer, "confirm")],
+    "commit": [(destination.Claim, name) for name in ("__init__", "flush", "commit")],
+}
+
+
+@contextmanager
+def clocked():
+    """Yields the seconds spent in each part so far."""
+    seconds = Counter()
+
+    def clock(phase, function):
+        def call(*args, **kwargs):
+            began = time.perf_counter()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                seconds[phase] += time.perf_counter() - began
+
+        return call
+
+    with ExitStack() as stack:
+        for phase, places in OURS.items():
+            for owner, name in places:
+                timed = clock(phase, getattr(owner, name))
+                stack.enter_context(mock.patch.object(owner, name, timed))
+        yield seconds
+
+
+def split(seconds, total, prefix):
+    parts = {"upstream": total - sum(seconds.values()), **{name: seconds[name] for name in OURS}}
+    return {f"{prefix}_{name}_s": float(value) for name, value in parts.items()}
