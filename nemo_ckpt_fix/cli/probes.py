@@ -38,9 +38,8 @@ def stack() -> dict[str, Any]:
         "unimportable": unimportable,
     }
     if "megatron.core" in sys.modules:  # A container's copy may be a checkout without metadata.
-        versions.setdefault(
-            "megatron-core", getattr(sys.modules["megatron.core"], "__version__", "?")
-        )
+        info = importlib.import_module("megatron.core.package_info")
+        versions.setdefault("megatron-core", info.__version__)
     if "torch.distributed" in sys.modules:
         import torch
 

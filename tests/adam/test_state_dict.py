@@ -46,10 +46,7 @@ def assert_loads(state_dict, source, fresh):
         )
 
 
-# The stand-in gets only the cases that real Apex has been seen to pass on a GPU.
-@pytest.mark.parametrize(
-    ("device", "world"), [("cpu", 1), *(pytest.param("cuda", n, marks=ON_GPU) for n in (1, 2))]
-)
+@pytest.mark.parametrize("world", [1, 2])
 def test_every_configuration_matches_stock_with_room_and_without(device, world):
     def compare(rank):
         for room in (True, False):

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import logging
+import re
 import sys
 import tempfile
 import textwrap
@@ -46,7 +47,9 @@ def _play(scene: "Scene", patched: bool) -> str:
             if each.kind != "returned"
         ]
         if troubles:
-            return "; ".join(textwrap.shorten(each.replace(name, ""), 110) for each in troubles)
+            # NCCL names the cause last, after lines of advice.
+            causes = (re.sub(r"NCCL error in.*Last error:", "", t, flags=re.S) for t in troubles)
+            return "; ".join(textwrap.shorten(each.replace(name, ""), 110) for each in causes)
         loaded = Job(patched=False, deadline=60, hang_after=_HANG_AFTER).run(reload)
     if all(each.value == 2 for each in loaded):
         return _GOOD

@@ -59,6 +59,15 @@ def _publish(path: Path, value: object) -> None:
     path.with_suffix(".part").rename(path)
 
 
+def _outlast(group: int) -> None:
+    """A killed rank's GPU memory is free only once the helpers that it forked have ended too."""
+    give_up = time.monotonic() + 5  # Where nothing reaps orphans, they stay in the group.
+    with suppress(ProcessLookupError):
+        while time.monotonic() < give_up:
+            os.killpg(group, 0)
+            time.sleep(0.01)
+
+
 @dataclass
 class Job:
     world: int = 2
@@ -84,11 +93,14 @@ class Job:
                     process.start()
                 return self._collect(processes, folder)
             finally:
-                for process in filter(lambda each: each.pid, processes):
+                started = {process.pid: process for process in processes if process.pid}
+                for pid, process in started.items():
                     with suppress(ProcessLookupError):
-                        os.killpg(process.pid or 0, signal.SIGKILL)  # With stock's helpers.
+                        os.killpg(pid, signal.SIGKILL)  # With stock's helpers.
                     process.kill()
                     process.join()
+                for pid in started if self.backend == "nccl" else ():
+                    _outlast(pid)
 
     def _collect(self, processes: list[Any], folder: Path) -> list[Outcome]:
         give_up = time.monotonic() + self.deadline
