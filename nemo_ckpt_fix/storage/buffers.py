@@ -120,6 +120,13 @@ def ring_size() -> int:
     return min(thread_count(), settings.current().staging_mb * MIB // SLAB)
 
 
+def mark(gpu: torch.device) -> torch.cuda.Event:
+    """An event behind the copies started so far. Waiting for it sleeps rather than spins."""
+    event = torch.cuda.Event(blocking=True)
+    event.record(torch.cuda.current_stream(gpu))
+    return event
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor's memory as a flat uint8 view."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

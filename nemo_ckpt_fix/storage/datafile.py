@@ -45,6 +45,8 @@ class DataFile:
             if self._is_local():
                 durable.fsync(self._stream.fileno())
             self._stream.close()  # NFS reports errors here, and an object store uploads here.
+        elif self._is_local():
+            durable.start_writeback(self._stream.fileno(), self._size)
         with self._turn:
             self._next += 1
             self._turn.notify_all()

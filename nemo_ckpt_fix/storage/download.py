@@ -63,8 +63,7 @@ class Download:
             self._wait_for_oldest()
         slab = self._free.pop()
         slab.tensor[: len(part)].copy_(part, non_blocking=True)
-        arrived = torch.cuda.Event(blocking=True)
-        arrived.record()
+        arrived = buffers.mark(part.device)
 
         def empty() -> None:
             arrived.synchronize()

@@ -1,5 +1,6 @@
 """File operations that survive a power cut, and are repeated if storage fails in passing."""
 
+import ctypes
 import errno
 import itertools
 import os
@@ -12,6 +13,11 @@ from ..transient import is_passing_io_error
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
+
+_libc = ctypes.CDLL(None)
+_SYNC_FILE_RANGE_WRITE = 2
+#: The kernel caches a file in pieces of up to this size.
+_LARGEST_FOLIO = 2 << 20
 
 
 def name_file(error: BaseException, path: StrPath) -> BaseException:
@@ -41,6 +47,14 @@ def persist(operation: Callable[[], T], path: StrPath) -> T:
             if not may_repeat(name_file(error, path), retry, "doing it again"):
                 raise
     raise AssertionError("unreachable")
+
+
+def start_writeback(descriptor: int, size: int) -> None:
+    """Get the disk going, so that fsync finds little left. Errors are for fsync to report."""
+    # Not the unfinished end of the file, which the next write would make dirty again.
+    if whole := size - size % _LARGEST_FOLIO:
+        start, length = ctypes.c_int64(0), ctypes.c_int64(whole)
+        _libc.sync_file_range(descriptor, start, length, _SYNC_FILE_RANGE_WRITE)
 
 
 def fsync(descriptor: int) -> None:

@@ -125,15 +125,15 @@ def _times(a: int, b: int) -> int:
     return product
 
 
-@functools.lru_cache(maxsize=4096)
-def _shift(length: int) -> int:
-    """x to the power of 8 * length."""
-    if length < 2:
-        return 1 << (31 - 8 * length)
-    square = _times(_shift(length // 2), _shift(length // 2))
-    return _times(square, _shift(1)) if length % 2 else square
+@functools.cache
+def _shift(bit: int) -> int:
+    """x to the power of 8 * 2**bit, which moves a CRC past 2**bit bytes."""
+    return _times(_shift(bit - 1), _shift(bit - 1)) if bit else 1 << 23
 
 
 def join_crcs(first: int, second: int, second_length: int) -> int:
     """The CRC of two pieces end to end, so that threads can each take a piece."""
-    return _times(_shift(second_length), first) ^ second
+    for bit in range(second_length.bit_length()):
+        if second_length >> bit & 1:
+            first = _times(_shift(bit), first)
+    return first ^ second

@@ -40,6 +40,8 @@ class Piece:
     size: int = 0
     first: bool = True
     last: bool = True
+    #: If it was taken ahead of the writing.
+    crc: int | None = None
 
 
 class Prepared(NamedTuple):
@@ -69,6 +71,13 @@ class Segment:
             if isinstance(piece.source, torch.Tensor):
                 piece.source = buffers.to_host(piece.source)
 
+    def checksum(self, copied: torch.cuda.Event) -> None:
+        """Take the snapshot's CRCs now, once it has arrived."""
+        copied.synchronize()
+        for piece in self.pieces:
+            if isinstance(piece.source, slice):
+                piece.crc = zlib.crc32(self.memory[piece.source])
+
     def prepare(self, slab: Slab | None) -> list[Prepared]:
         """Each piece's bytes and CRC. `slab` is for what is still on the GPU."""
         sources = [piece.source for piece in self.pieces]
@@ -78,13 +87,12 @@ class Segment:
             places = iter(_copy([piece for piece in self.pieces if piece.envelope], slab))
             sources = [next(places) if piece.envelope else piece.source for piece in self.pieces]
             memory = slab.view
-            copied = torch.cuda.Event(blocking=True)
-            copied.record(torch.cuda.current_stream(self.gpu))
-            copied.synchronize()
+            buffers.mark(self.gpu).synchronize()
         prepared = []
         for piece, source in zip(self.pieces, sources, strict=True):
             data = memory[source] if isinstance(source, slice) else _bytes_of(source, piece)
-            prepared.append(Prepared(piece, data, zlib.crc32(data) if piece.envelope else 0))
+            crc = zlib.crc32(data) if piece.envelope and piece.crc is None else piece.crc
+            prepared.append(Prepared(piece, data, crc or 0))
         return prepared
 
     def __getstate__(self) -> dict[str, Any]:

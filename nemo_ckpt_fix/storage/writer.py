@@ -9,6 +9,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -29,6 +30,8 @@ _Task = tuple[DataFile, int, Segment, bool]
 #: How long to wait for a thread that is stuck in a system call before leaving it behind.
 _PATIENCE = 10.0
 _PATIENCE_AT_EXIT = 60.0
+#: The end of one large tensor and the start of the next.
+_FEW_PIECES = 2
 
 
 def open_new(path: str) -> Any:
@@ -73,11 +76,16 @@ class WriteJob:
         _wait_for(gpus)
         slabs = POOL.take(sum(each.size > 0 for each in segments), next(iter(gpus), None))
         unused = iter(slabs)
+        # Each tensor's CRC takes the GIL once. That is free while training waits for the copy.
+        early = ThreadPoolExecutor(buffers.thread_count(), "ckpt-crc")
         try:
             for segment in segments:
                 segment.snapshot(next(unused) if segment.size else None)
+                if segment.gpu and len(segment.pieces) > _FEW_PIECES:
+                    early.submit(segment.checksum, buffers.mark(segment.gpu))
         finally:
             _wait_for(gpus)
+            early.shutdown(cancel_futures=True)
         self._slabs = slabs
         # In the background, more threads than files would only take cores from training.
         self._thread_count = min(buffers.thread_count(), len(self._files))

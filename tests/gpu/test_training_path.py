@@ -9,10 +9,13 @@ import torch.distributed as dist
 
 import nemo_ckpt_fix
 from nemo_ckpt_fix.storage import buffers
+from nemo_ckpt_fix.storage.verify import verify
 from rig import command, launch, mcore, run, values
 from rig.mcore import LARGE, state
 
 pytestmark = pytest.mark.gpu
+
+MANY = {"tensors": 400, "size": 30_000}
 
 
 @pytest.mark.parametrize("pinning", ["works", "fails"])
@@ -41,6 +44,19 @@ def test_snapshots_hold_while_the_gpu_moves_on_and_the_process_forks(tmp_path, p
     outcomes = launch(save, world=1, backend="nccl")
     assert values(outcomes) == [[1, 2, 3, 4]]
     assert ("cannot pin host memory" in outcomes[0].log) == (pinning == "fails")
+
+
+@pytest.mark.parametrize("mode", mcore.MODES)
+def test_many_small_tensors_from_both_devices_have_right_values_and_crcs(tmp_path, mode):
+    def mixed(step):
+        sharded = state(step, **MANY, device="cuda")
+        for index in range(0, MANY["tensors"], 7):
+            sharded[f"w{index}"].data = sharded[f"w{index}"].data.cpu()
+        return sharded
+
+    run(lambda rank: mcore.save(mixed(5), tmp_path, mode), backend="nccl")
+    assert verify(tmp_path).ok
+    assert mcore.reload(tmp_path, **MANY) == 5
 
 
 def test_guard_leaves_compilation_and_graph_capture_working():
