@@ -26,6 +26,7 @@ PARTS = {
 
 
 def run_part(part, options):
+    """Yields each contender's figures as they come."""
     stack, script, arguments = PARTS[part]
     python, environment = stacks.prepare(stacks.STACKS[stack])
     inherited = filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")])
@@ -38,13 +39,12 @@ def run_part(part, options):
         json.dumps(options),
         *arguments,
     ]
-    found = {}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
         for line in child.stdout:
             if line.startswith("RESULT "):
-                found |= json.loads(line.removeprefix("RESULT "))
-                print(f"{part}: {list(found)[-1]} done", file=sys.stderr, flush=True)
-    return found, child.returncode == 0
+                yield json.loads(line.removeprefix("RESULT "))
+    if child.returncode:
+        raise ChildProcessError
 
 
 def main():
@@ -69,9 +69,13 @@ def main():
         },
     }
     for part in options["only"]:
-        results[part], ok = run_part(part, options)
-        failed += [] if ok else [part]
-        (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+        try:
+            for found in run_part(part, options):
+                print(f"{part}: {', '.join(found)} done", file=sys.stderr, flush=True)
+                results.setdefault(part, {}).update(found)
+                (out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+        except ChildProcessError:
+            failed.append(part)
     report.write(results, out)
     return f"failed: {', '.join(failed)}" if failed else 0
 

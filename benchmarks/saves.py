@@ -77,7 +77,7 @@ class Megatron:
             self.counter.add_(1)
 
     def save_async(self, values, then=lambda folder: {}):
-        step_seconds = statistics.median(timed(self.step) for _ in range(15))
+        step_seconds = statistics.mean(timed(self.step) for _ in range(20))
         with scratch(self.options["tmpfs"]) as folder, phases.clocked() as spent:
             state = sharded(values)
             measure.settle()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from . import durable, records
 from .segments import Prepared
 
+_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
+
 
 class Placed(NamedTuple):
     """Where an item's record lies."""
@@ -84,7 +86,7 @@ class DataFile:
             self._stream.write(b"".join(parts))
             return
         while parts:
-            written = os.writev(self._stream.fileno(), parts)
+            written = os.writev(self._stream.fileno(), parts[:_MOST_BUFFERS])
             whole = 0
             while whole < len(parts) and len(parts[whole]) <= written:
                 written -= len(parts[whole])

@@ -26,6 +26,9 @@ _ZIP64_FROM = 0xFFFF0000
 _OVERFLOW = 0xFFFFFFFF
 _CRC_FOLLOWS = 0x08
 _DATA = b"archive/data/0"
+#: Up to this size a CRC takes about as long as passing the GIL between two threads.
+_QUICK = 128 << 10
+_ZLIB_KEEPS_THE_GIL = 5 << 10
 
 
 class Envelope(NamedTuple):
@@ -113,6 +116,16 @@ def envelope(dtype: torch.dtype, shape: torch.Size) -> Envelope:
         "<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _OVERFLOW if wide else start, 0
     )
     return Envelope(head, (b"PK\x07\x08", sizes + directory + entry[:16], entry[20:] + end))
+
+
+def checksum(data: memoryview | bytes) -> int:
+    """Keeps the GIL for small data: handing it back and forth would cost training more."""
+    if len(data) > _QUICK:
+        return zlib.crc32(data)
+    value = 0
+    for start in range(0, len(data), _ZLIB_KEEPS_THE_GIL):
+        value = zlib.crc32(data[start : start + _ZLIB_KEEPS_THE_GIL], value)
+    return value
 
 
 def _times(a: int, b: int) -> int:

@@ -3,7 +3,6 @@
 import heapq
 import io
 import itertools
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,8 +20,7 @@ Item = torch.Tensor | bytes
 #: once copied to the host, where in a slab it lies.
 Source = Item | slice
 
-#: Three buffers a piece stay under the 1,024 that one writev() takes.
-_MOST_PIECES = 320
+_MOST_IN_A_BATCH = 8
 _LEAST_FILE = 64 * MIB
 _MOST_FILES = 8
 _MOST_FILES_IN_ALL = 8192
@@ -40,8 +38,6 @@ class Piece:
     size: int = 0
     first: bool = True
     last: bool = True
-    #: If it was taken ahead of the writing.
-    crc: int | None = None
 
 
 class Prepared(NamedTuple):
@@ -71,13 +67,6 @@ class Segment:
             if isinstance(piece.source, torch.Tensor):
                 piece.source = buffers.to_host(piece.source)
 
-    def checksum(self, copied: torch.cuda.Event) -> None:
-        """Take the snapshot's CRCs now, once it has arrived."""
-        copied.synchronize()
-        for piece in self.pieces:
-            if isinstance(piece.source, slice):
-                piece.crc = zlib.crc32(self.memory[piece.source])
-
     def prepare(self, slab: Slab | None) -> list[Prepared]:
         """Each piece's bytes and CRC. `slab` is for what is still on the GPU."""
         sources = [piece.source for piece in self.pieces]
@@ -91,8 +80,7 @@ class Segment:
         prepared = []
         for piece, source in zip(self.pieces, sources, strict=True):
             data = memory[source] if isinstance(source, slice) else _bytes_of(source, piece)
-            crc = zlib.crc32(data) if piece.envelope and piece.crc is None else piece.crc
-            prepared.append(Prepared(piece, data, crc or 0))
+            prepared.append(Prepared(piece, data, records.checksum(data) if piece.envelope else 0))
         return prepared
 
     def __getstate__(self) -> dict[str, Any]:
@@ -145,7 +133,7 @@ def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
     def with_room(gpu: torch.device | None = None) -> Segment:
         last = segments[-1]
         other_gpu = gpu is not None and last.gpu not in (None, gpu)
-        if last.size == SLAB or len(last.pieces) == _MOST_PIECES or other_gpu:
+        if last.size == SLAB or other_gpu:
             segments.append(Segment())
         return segments[-1]
 
@@ -171,3 +159,16 @@ def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
             segment.gpu = gpu or segment.gpu
             start = stop
     return [segment for segment in segments if segment.pieces] + unusual
+
+
+def batches(segments: list[Segment]) -> list[list[Segment]]:
+    """What goes into one write. Each write costs training a turn at the GIL, so a snapshot goes
+    in large batches. Anything else holds a slab or a serialized tensor meanwhile, and goes alone.
+    """
+    found: list[list[Segment]] = []
+    for segment in segments:
+        if found and found[-1][0].memory and segment.memory and len(found[-1]) < _MOST_IN_A_BATCH:
+            found[-1].append(segment)
+        else:
+            found.append([segment])
+    return found

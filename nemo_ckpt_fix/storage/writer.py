@@ -9,7 +9,6 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -23,15 +22,13 @@ from . import buffers, durable
 from .buffers import POOL, Slab
 from .datafile import DataFile, Placed
 from .results import Slot
-from .segments import Segment
+from .segments import Segment, batches
 
-_Task = tuple[DataFile, int, Segment, bool]
+_Task = tuple[DataFile, int, list[Segment], bool]
 
 #: How long to wait for a thread that is stuck in a system call before leaving it behind.
 _PATIENCE = 10.0
 _PATIENCE_AT_EXIT = 60.0
-#: The end of one large tensor and the start of the next.
-_FEW_PIECES = 2
 
 
 def open_new(path: str) -> Any:
@@ -76,16 +73,11 @@ class WriteJob:
         _wait_for(gpus)
         slabs = POOL.take(sum(each.size > 0 for each in segments), next(iter(gpus), None))
         unused = iter(slabs)
-        # Each tensor's CRC takes the GIL once. That is free while training waits for the copy.
-        early = ThreadPoolExecutor(buffers.thread_count(), "ckpt-crc")
         try:
             for segment in segments:
                 segment.snapshot(next(unused) if segment.size else None)
-                if segment.gpu and len(segment.pieces) > _FEW_PIECES:
-                    early.submit(segment.checksum, buffers.mark(segment.gpu))
         finally:
             _wait_for(gpus)
-            early.shutdown(cancel_futures=True)
         self._slabs = slabs
         # In the background, more threads than files would only take cores from training.
         self._thread_count = min(buffers.thread_count(), len(self._files))
@@ -185,20 +177,20 @@ class WriteJob:
         """Each file's segments in order, so that a thread only ever waits for a running one."""
         self._open = [DataFile(self._folder, name, self._opener) for name in names]
         columns = [
-            [(file, i, segment, i == len(segments) - 1) for i, segment in enumerate(segments)]
-            for file, segments in zip(self._open, map(self._files.__getitem__, names), strict=True)
+            [(file, i, batch, i == len(writes) - 1) for i, batch in enumerate(writes)]
+            for file, writes in ((file, batches(self._files[file.name])) for file in self._open)
         ]
         return deque(task for row in itertools.zip_longest(*columns) for task in row if task)
 
     def _work(self, tasks: deque[_Task], slab: Slab | None) -> None:
         while not self._stopped:
             try:
-                file, index, segment, last = tasks.popleft()
+                file, index, batch, last = tasks.popleft()
             except IndexError:
                 return
             try:
                 if file.error is None:
-                    file.append(index, segment.prepare(slab), last)
+                    file.append(index, [p for each in batch for p in each.prepare(slab)], last)
                     self._progress_at = time.monotonic()
             except BaseException as error:
                 file.fail(error)

@@ -15,6 +15,6 @@ def records_of(job, folder):
     job.start()
     job.finish(60)
     placed, _ = job.result()
-    data = {each.file: (folder / each.file).read_bytes() for each in placed}
+    data = {name: (folder / name).read_bytes() for name in {each.file for each in placed}}
     assert sum(map(len, data.values())) == sum(each.length for each in placed)
     return [data[file][offset : offset + length] for _, file, offset, length in sorted(placed)]

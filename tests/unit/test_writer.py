@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import zipfile
 
 import pytest
 import torch
@@ -33,6 +34,17 @@ def test_short_writes_are_continued(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "writev", lambda fd, parts: os.write(fd, b"".join(parts)[:97]))
     small = [torch.rand(100), torch.rand(3)]
     assert holds(records_of(job_of(tmp_path, small), tmp_path), small)
+
+
+@pytest.mark.parametrize("snapshot", [False, True])
+def test_more_tensors_than_one_write_takes_and_more_slabs_than_one_batch(tmp_path, snapshot):
+    many = [torch.rand(1 + 9 * index) for index in range(1000)] + [torch.rand(40_000_000)]
+    job = job_of(tmp_path, many)
+    if snapshot:
+        job.snapshot()
+    found = records_of(job, tmp_path)
+    assert holds(found, many)
+    assert all(zipfile.ZipFile(io.BytesIO(record)).testzip() is None for record in found)
 
 
 @pytest.mark.parametrize("verb", ["create", "write", "fsync"])
