@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from .. import settings
+from .. import catalog, settings
 from ..settings import MIB
 from ..storage import durable
 from ..version import __version__
@@ -66,6 +66,8 @@ def _fixes(stack: dict[str, Any]) -> Iterator[Finding]:
             yield Finding(name, "FAIL", f"does not fit: {reason}")
         elif state == "waiting":
             yield Finding(name, "note", stack["unimportable"].get(name, reason))
+        elif name in catalog.OPT_IN and not settings.current().enable:
+            yield Finding(name, "note", f"off; NEMO_CKPT_FIX_ENABLE={name} switches it on")
         else:
             yield Finding(name, "note", f"{state} {reason}")
 
@@ -105,7 +107,9 @@ def _gloo(problem: str) -> Finding:
 def diagnose_nccl(start: Callable[[dict[str, str]], dict[str, Any]]) -> Finding:
     found = start({})
     if "error" not in found:
-        return Finding("nccl", "ok", f"a communicator starts, and takes {found['took'] // MIB} MiB")
+        # The figure is of the whole card, where another process may have freed more meanwhile.
+        cost = f", and takes {found['took'] // MIB} MiB" if found["took"] > 0 else ""
+        return Finding("nccl", "ok", f"a communicator starts{cost}")
     failure = f"cannot start ({found['error']})"
     if found.get("free", 1) < found.get("total", 0) / 2:
         busy = f"only {found['free'] // MIB} MiB of the GPU is free; run this on an empty card"

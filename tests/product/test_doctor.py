@@ -25,6 +25,7 @@ def test_a_good_node(tmp_path):
     assert report["ok"]
     assert {"python", "wrapt", "torch", "megatron-core"} <= set(report["versions"])
     assert found["dist_checkpointing"] == found["filesystem_async"] == ("ok", "fits")
+    assert "NEMO_CKPT_FIX_ENABLE=nccl_guard" in found["nccl_guard"][1]
     assert found["auto-load"] == ("ok", "active")
     assert "serves one node only" in found["gloo"][1]
     assert "GB free" in found["storage"][1]
