@@ -83,7 +83,8 @@ class DataFile:
 
     def _write(self, parts: list[memoryview | bytes]) -> None:
         if not self._is_local():
-            self._stream.write(b"".join(parts))
+            for part in parts:
+                self._stream.write(bytes(part))  # A copy: an upload may outlast our hold on a slab.
             return
         while parts:
             written = os.writev(self._stream.fileno(), parts[:_MOST_BUFFERS])
