@@ -13,6 +13,7 @@ import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".stacks"
+#: Stacks are installed while others are tested, and two may need the same folder.
+_BUILDING = {}
 
 MCORE = {
     "0.7": "0.7.0", "0.8": "0.8.0", "0.9": "0.9.0", "0.10": "0.10.0", "0.11": "0.11.0",
@@ -93,11 +96,12 @@ def once(name, recipe, build):
     """Build a folder unless it was finished before from the same recipe."""
     folder = HOME / name
     stamp = folder / f".done-{hashlib.sha1(recipe.encode()).hexdigest()[:8]}"
-    if not stamp.exists():
-        print(f"installing {name}", file=sys.stderr, flush=True)
-        shutil.rmtree(folder, ignore_errors=True)
-        build(folder)
-        stamp.touch()
+    with _BUILDING.setdefault(name, threading.Lock()):
+        if not stamp.exists():
+            print(f"installing {name}", file=sys.stderr, flush=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            build(folder)
+            stamp.touch()
     return folder
 
 
@@ -148,7 +152,8 @@ def prepare(stack):
     return interpreter(stack.base), {**os.environ, **own}
 
 
-def run(name, python, environment, arguments):
+def run(name, arguments):
+    python, environment = prepare(STACKS[name])
     began = time.monotonic()
     chosen = any(argument.startswith("tests") for argument in arguments)
     paths = [] if chosen else STACKS[name].tests.split()
@@ -169,13 +174,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=2, help="stacks tested at once")
     options = parser.parse_args(sys.argv[1:split])
     names = [name for chosen in options.names for name in GROUPS.get(chosen, [chosen])]
-    ready = {name: prepare(STACKS[name]) for name in names}
     if options.install_only:
-        for _, environment in ready.values():
-            print(environment["PYTHONPATH"])
+        for name in names:
+            print(prepare(STACKS[name])[1]["PYTHONPATH"])
         return 0
     with ThreadPoolExecutor(options.jobs) as pool:
-        results = list(pool.map(lambda name: run(name, *ready[name], sys.argv[split + 1 :]), names))
+        results = list(pool.map(lambda name: run(name, sys.argv[split + 1 :]), names))
     for name, (code, summary) in zip(names, results, strict=True):
         print(f"{name:<14} {'FAILED' if code else 'ok':<7} {summary}")
     return int(any(code for code, _ in results))
