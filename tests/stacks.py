@@ -64,6 +64,10 @@ def nemo(release, mcore, base="nemo"):
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
 WITH_UNIT = "tests/unit tests/mcore"
+#: What differs most between releases. The whole suite on four would outlast CI on slow cores.
+SHORT = " ".join(
+    f"tests/mcore/test_{name}.py" for name in ("async", "destinations", "no_process", "retries")
+)
 STACKS = {
     "0.8": Stack("0.8"),
     "0.11": Stack("0.11"),
@@ -81,14 +85,17 @@ STACKS = {
     "0.17": Stack("0.17", extra=(NVRX_6, WRAPT_17)),
     "0.18": Stack("0.18", extra=(NVRX_6,)),
     "0.19-nvrx0.7": Stack("0.19", extra=(NVRX_7,)),
+    "0.8-short": Stack("0.8", tests=SHORT),
+    "0.11-short": Stack("0.11", tests=SHORT),
+    "0.19-short": Stack("0.19", extra=(NVRX_6,), tests=SHORT),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
 }
 GROUPS = {
-    "ci": ["0.16", "nemo2.2", "0.8", "0.11", "0.19"],
+    "ci": ["0.16", "nemo2.2", "0.8-short", "0.11-short", "0.19-short"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
-    "matrix": [name for name in STACKS if not name.startswith("nemo")],
+    "matrix": [name for name in STACKS if not re.search("^nemo|-short$", name)],
 }
 
 
