@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -85,18 +85,19 @@ STACKS = {
     "0.17": Stack("0.17", extra=(NVRX_6, WRAPT_17)),
     "0.18": Stack("0.18", extra=(NVRX_6,)),
     "0.19-nvrx0.7": Stack("0.19", extra=(NVRX_7,)),
-    "0.8-short": Stack("0.8", tests=SHORT),
-    "0.11-short": Stack("0.11", tests=SHORT),
-    "0.19-short": Stack("0.19", extra=(NVRX_6,), tests=SHORT),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
 }
-GROUPS = {
-    "ci": ["0.16", "nemo2.2", "0.8-short", "0.11-short", "0.19-short"],
-    "nemo": [name for name in STACKS if name.startswith("nemo")],
-    "matrix": [name for name in STACKS if not re.search("^nemo|-short$", name)],
+SHORTENED = {
+    f"{name}-short": replace(STACKS[name], tests=SHORT) for name in ("0.8", "0.11", "0.19")
 }
+GROUPS = {
+    "ci": ["0.16", "nemo2.2", *SHORTENED],
+    "nemo": [name for name in STACKS if name.startswith("nemo")],
+    "matrix": [name for name in STACKS if not name.startswith("nemo")],
+}
+STACKS |= SHORTENED
 
 
 def once(name, recipe, build):

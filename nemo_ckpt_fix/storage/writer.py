@@ -176,10 +176,10 @@ class WriteJob:
     def _plan(self, names: list[str]) -> deque[_Task]:
         """Each file's segments in order, so that a thread only ever waits for a running one."""
         self._open = [DataFile(self._folder, name, self._opener) for name in names]
-        columns = [
-            [(file, i, batch, i == len(writes) - 1) for i, batch in enumerate(writes)]
-            for file, writes in ((file, batches(self._files[file.name])) for file in self._open)
-        ]
+        columns = []
+        for file in self._open:
+            writes = batches(self._files[file.name])
+            columns.append([(file, i, each, i == len(writes) - 1) for i, each in enumerate(writes)])
         return deque(task for row in itertools.zip_longest(*columns) for task in row if task)
 
     def _work(self, tasks: deque[_Task], slab: Slab | None) -> None:
