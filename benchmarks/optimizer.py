@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.cli.demo.ranks import Job
+from nemo_ckpt_fix.testing.ranks import Job
 from rig import adam as rig
 
 

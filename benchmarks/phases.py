@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from nemo_ckpt_fix.fixes.megatron import calls, destination, writer
-from nemo_ckpt_fix.storage.writer import WriteJob
+from nemo_ckpt_fix.transfer.writer import WriteJob
 
 #: Our parts of a save. None of them calls another, and the rest of the time is upstream's.
 OURS = {

@@ -9,16 +9,16 @@ from functools import partial
 
 import torch.distributed as dist
 
-from nemo_ckpt_fix.cli.demo import shims
-from nemo_ckpt_fix.cli.demo.ranks import Job
 from nemo_ckpt_fix.distributed import connect
+from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.testing.ranks import Job
 
 dc = shims.import_megatron()
 UPSTREAMS = ("barrier", "all_reduce", "broadcast", "gather", "all_gather", "scatter")
 
 
 def count(folder, rank):
-    from nemo_ckpt_fix.cli.demo import model
+    from nemo_ckpt_fix.testing import model
 
     shims.without_gpu()
     dist.barrier()

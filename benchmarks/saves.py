@@ -22,10 +22,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from measure import medians, timed
 
-from nemo_ckpt_fix.cli.demo import shims
-from nemo_ckpt_fix.cli.demo.ranks import Job
-from nemo_ckpt_fix.storage import buffers, segments
 from nemo_ckpt_fix.storage.verify import verify
+from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.testing.ranks import Job
+from nemo_ckpt_fix.transfer import buffers, segments
 
 dc = shims.import_megatron()
 if not measure.GPU:

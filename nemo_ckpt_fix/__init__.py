@@ -7,10 +7,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from . import catalog, settings
-from .engine import FixStatus
+from . import settings
 from .errors import CheckpointError, NemoCkptFixError, PatchError, SettingsError
+from .fixes import catalog
 from .metrics import SaveRecord, on_save
+from .patching.engine import FixStatus
 from .version import __version__
 
 __all__ = [
@@ -59,7 +60,7 @@ def warm_up(groups: Iterable[Any] | None = None) -> None:
 
 def release_memory() -> int:
     """Free the host buffers kept for the next save. Returns their size in bytes."""
-    buffers = sys.modules.get(f"{__name__}.storage.buffers")
+    buffers = sys.modules.get(f"{__name__}.transfer.buffers")
     return int(buffers.POOL.release()) if buffers else 0
 
 

@@ -1,4 +1,11 @@
-"""The exceptions that reach users, and the two signals that steer the library from within."""
+"""The exceptions that reach users, and those that steer the library from within."""
+
+import errno
+
+#: Lustre and NFS recover from these. A full disk, a quota or a refused permission stays.
+_TRANSIENT = frozenset(
+    {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ESHUTDOWN}
+)
 
 
 class NemoCkptFixError(Exception):
@@ -24,9 +31,17 @@ class CheckpointError(NemoCkptFixError):
         self.ranks = ranks
 
 
-class Misfit(Exception):
+class GateError(Exception):
     """Upstream's code does not have the shape that a patch was written for."""
 
 
-class Final(Exception):
+class NotRetryable(Exception):
     """Raised from an error that must not be retried, however transient it looks."""
+
+
+class Retryable(Exception):
+    """Raised from an error that its catcher knows a retry will cure."""
+
+
+def is_transient_io_error(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in _TRANSIENT

@@ -13,7 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from .. import catalog, settings
+from .. import settings
+from ..fixes import catalog
 from ..settings import MIB
 from ..storage import durable
 from ..version import __version__

@@ -11,7 +11,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from .. import catalog, status
+from .. import status
+from ..fixes import catalog
 
 _PACKAGES = ("wrapt", "torch", "megatron-core", "nvidia-resiliency-ext", "nemo-toolkit", "apex")
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..storage import layout
+from ..format import layout
 from ..storage.verify import Report, verify
 
 #: NeMo's deepest is RUN/VERSION/checkpoints/NAME/weights.

@@ -1,1 +1,1 @@
-"""Ranks deciding together: host transport, lock-step, retry, GPU headroom. Knows torch only."""
+"""Ranks deciding together: host transport, lock-step, retry, GPU headroom. Knows no file."""

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from ..log import logger
 from . import headroom
-from .channel import Channel, Deal, Merge, whichever
-from .failures import InsideCollective, Trouble
+from .channel import Channel, Merge, Split, whichever
+from .failures import FailureReport, InsideCollective
 
 T = TypeVar("T")
 
@@ -40,8 +40,8 @@ class Attempt:
         self.depth: int = self.outer.depth + 1 if self.outer else 0
         #: The groups whose collectives are in lock-step. Those of any other pass untouched.
         self.channels: dict[Any, Channel] = {group: root}
-        self.trouble: Trouble | None = None
-        self._heard_on: Channel | None = None
+        self.report: FailureReport | None = None
+        self._received_on: Channel | None = None
         self._has_room: dict[tuple[Channel, str], bool] = {}
 
     @contextmanager
@@ -60,39 +60,39 @@ class Attempt:
         step: str,
         value: Any = None,
         merge: Merge = whichever,
-        deal: Deal | None = None,
+        split: Split | None = None,
         channel: Channel | None = None,
     ) -> Any:
         """A round that returns only if no rank has failed. With no value it is a barrier."""
         channel = channel or self.root
-        if self.trouble is None:
-            value, trouble = channel.exchange(step, value, merge, deal)
-            if trouble is None:
+        if self.report is None:
+            value, report = channel.exchange(step, value, merge, split)
+            if report is None:
                 return value
-            self.hear(trouble, channel)
+            self.record(report, channel)
         raise Aborted
 
-    def hear(self, trouble: Trouble, channel: Channel | None = None) -> None:
-        """Note the first trouble: from a round on `channel`, or this rank's own."""
-        if self.trouble is None:
-            self.trouble, self._heard_on = trouble, channel
+    def record(self, report: FailureReport, channel: Channel | None = None) -> None:
+        """Keep the first failure report: from a round on `channel`, or this rank's own."""
+        if self.report is None:
+            self.report, self._received_on = report, channel
 
-    def spread(self) -> Trouble:
-        """Bring the trouble to each channel that has not had it. Returns what all ranks hold.
+    def propagate(self) -> FailureReport:
+        """Bring the report to each channel that has not had it. Returns what all ranks hold.
 
         Peers may be waiting on any of the channels, so all are answered at once.
         """
-        assert self.trouble is not None
-        # Trouble heard in a subgroup is repeated by each member, and must not be counted again.
-        relayed = replace(self.trouble, transient=False) if self.trouble.inside else self.trouble
-        news = relayed if self._heard_on else self.trouble
-        unaware = [each for each in self.channels.values() if each is not self._heard_on]
-        sides = [each for each in unaware if each is not self.root]
-        verdict: Trouble | None = self.trouble
-        with ThreadPoolExecutor(len(sides) + 1, "ckpt-spread") as pool:
-            told = [pool.submit(side.exchange, "", trouble=news) for side in sides]
-            if self.root in unaware:
-                _, verdict = self.root.exchange("", trouble=news)
+        assert self.report is not None
+        # Each member of a subgroup relays its report, which must not be counted again.
+        relayed = replace(self.report, transient=False) if self.report.inside else self.report
+        outgoing = relayed if self._received_on else self.report
+        untold = [each for each in self.channels.values() if each is not self._received_on]
+        sides = [each for each in untold if each is not self.root]
+        verdict: FailureReport | None = self.report
+        with ThreadPoolExecutor(len(sides) + 1, "ckpt-propagate") as pool:
+            told = [pool.submit(side.exchange, "", report=outgoing) for side in sides]
+            if self.root in untold:
+                _, verdict = self.root.exchange("", report=outgoing)
             for each in told:
                 each.result()
         assert verdict is not None

@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .failures import Failure, Trouble
+from .failures import Failure, FailureReport
 from .links import Link
-from .rollcall import RollCall, Wait, within
+from .monitor import Monitor, Wait, within
 
 Merge = Callable[[Any, Any], Any]
-Deal = Callable[[Any, range], Any]
+Split = Callable[[Any, range], Any]
 
-#: Links wait this much past the deadline, so that the roll call has named the missing by then.
+#: Links wait this much past the deadline, so that the monitor has named the missing by then.
 _GRACE = 1.0
 
 
-class Broken(BaseException):
+class ChannelClosed(BaseException):
     """A peer is dead, late or unlike us. Not an Exception, which upstream might swallow."""
 
 
@@ -40,15 +40,15 @@ def subtrees(index: int, size: int) -> list[range]:
 
 class Channel:
     def __init__(
-        self, ranks: Sequence[int], rank: int, timeout: float, link: Link, roll_call: RollCall
+        self, ranks: Sequence[int], rank: int, timeout: float, link: Link, monitor: Monitor
     ) -> None:
         self.ranks, self.rank, self.timeout = ranks, rank, timeout
         self.index, self.size = ranks.index(rank), len(ranks)
-        self.link, self.roll_call = link, roll_call
+        self.link, self.monitor = link, monitor
         #: "local" for one rank, "gloo", or "nccl" if only the rounds themselves avoid the GPU.
         self.transport = "local"
         #: Why the channel is closed, or "".
-        self.broken = ""
+        self.closed = ""
         self.rounds = 0
         self.bytes_sent = 0
         #: The device collectives that this group has completed, so their buffers exist.
@@ -64,44 +64,44 @@ class Channel:
         step: str,
         value: Any = None,
         merge: Merge = whichever,
-        deal: Deal | None = None,
-        trouble: Trouble | None = None,
-    ) -> tuple[Any, Trouble | None]:
-        """Merge every rank's value in rank order, and give each the result or the trouble.
+        split: Split | None = None,
+        report: FailureReport | None = None,
+    ) -> tuple[Any, FailureReport | None]:
+        """Merge every rank's value in rank order, and give each the result or the failure report.
 
-        `deal` cuts the result down to what a range of ranks needs.
+        `split` cuts the result down to what a range of ranks needs.
         """
-        if self.broken:
-            raise Broken(self.broken)
+        if self.closed:
+            raise ChannelClosed(self.closed)
         self.rounds += 1
-        wait = self.roll_call.wait = Wait(self.rounds, step, time.monotonic())
+        wait = self.monitor.wait = Wait(self.rounds, step, time.monotonic())
         try:
             for child in self._below:
-                its_step, its_value, its_trouble = self._receive(child[0], wait)
-                if its_trouble:
-                    trouble = trouble | its_trouble if trouble else its_trouble
-                elif not trouble and its_step != step:
+                its_step, its_value, its_report = self._receive(child[0], wait)
+                if its_report:
+                    report = report | its_report if report else its_report
+                elif not report and its_step != step:
                     text = f"is at {its_step!r} while rank {self.rank} is at {step!r}"
-                    trouble = Trouble((Failure(self.ranks[child[0]], text),))
-                value = None if trouble else merge(value, its_value)
+                    report = FailureReport((Failure(self.ranks[child[0]], text),))
+                value = None if report else merge(value, its_value)
             if self.index:
                 parent = self.index & (self.index - 1)
-                self._send(parent, (step, value, trouble), wait)
-                value, trouble = self._receive(parent, wait)
+                self._send(parent, (step, value, report), wait)
+                value, report = self._receive(parent, wait)
             for child in reversed(self._below):
-                share = deal(value, child) if deal and not trouble else value
-                self._send(child[0], (share, trouble), wait)
+                share = split(value, child) if split and not report else value
+                self._send(child[0], (share, report), wait)
         except BaseException as error:
             # Half a round cannot be resumed, whatever interrupted it.
             self.close(str(error) or type(error).__name__)
             raise
         finally:
-            self.roll_call.wait = None
-        return value, trouble
+            self.monitor.wait = None
+        return value, report
 
     def close(self, why: str) -> None:
-        if not self.broken:
-            self.broken = why
+        if not self.closed:
+            self.closed = why
             within(3, self.link.close)
 
     def _send(self, peer: int, message: object, wait: Wait) -> None:
@@ -118,4 +118,4 @@ class Channel:
         except (RuntimeError, OSError) as error:
             detail = str(error).strip().partition("\n")[0][:200]
         own = f"rank {self.ranks[peer]} died or stopped answering at {wait.step!r} ({detail})"
-        raise Broken(self.roll_call.verdict(wait, own))
+        raise ChannelClosed(self.monitor.verdict(wait, own))

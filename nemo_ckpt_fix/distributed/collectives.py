@@ -52,10 +52,10 @@ def _index(channel: Channel, rank: int | None, group_rank: int | None) -> int:
 
 
 def _gather(round_: Round, channel: Channel, own: bytes, root: int | None) -> list[bytes]:
-    def deal(parts: list[bytes], ranks: range) -> list[bytes] | None:
+    def split(parts: list[bytes], ranks: range) -> list[bytes] | None:
         return parts if root is None or root in ranks else None
 
-    parts: list[bytes] = round_([own], operator.add, deal)
+    parts: list[bytes] = round_([own], operator.add, split)
     return parts
 
 
@@ -102,14 +102,14 @@ def scatter_object_list(
     scatter_object_output_list: Any, scatter_object_input_list: Any = None,
     src: int | None = None, group: Any = None, group_src: int | None = None, **_: Any,
 ) -> _Call:  # fmt: skip
-    def deal(parts: dict[int, bytes], ranks: range) -> dict[int, bytes]:
+    def split(parts: dict[int, bytes], ranks: range) -> dict[int, bytes]:
         return {index: parts[index] for index in ranks}
 
     def on_host(round_: Round, channel: Channel) -> None:
         parts = None
         if channel.index == _index(channel, src, group_src):
             parts = dict(enumerate(map(pickle.dumps, scatter_object_input_list)))
-        scatter_object_output_list[0] = pickle.loads(round_(parts, deal=deal)[channel.index])
+        scatter_object_output_list[0] = pickle.loads(round_(parts, split=split)[channel.index])
 
     return _Call(group, on_host)
 

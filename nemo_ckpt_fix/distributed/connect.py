@@ -10,9 +10,9 @@ from torch.distributed import distributed_c10d
 
 from .. import log, settings
 from ..version import __version__
-from .channel import Broken, Channel
+from .channel import Channel, ChannelClosed
 from .links import GlooLink, StoreLink
-from .rollcall import RollCall, name_ranks
+from .monitor import Monitor, name_ranks
 
 _DEFAULT_TIMEOUT = 600.0
 #: All ranks have arrived when gloo connects, so only an unreachable interface takes this long.
@@ -33,7 +33,7 @@ def channel_of(group: Any) -> Channel:
     for destroyed in [each for each in _channels if each not in distributed_c10d._world.pg_map]:
         del _channels[destroyed]
     channel = _channels.get(group)
-    if channel is None or channel.broken:
+    if channel is None or channel.closed:
         channel = _channels[group] = _open(group)
     return channel
 
@@ -41,7 +41,7 @@ def channel_of(group: Any) -> Channel:
 def _make(store: Any, ranks: list[int], timeout: float) -> Channel:
     rank = log.rank()
     link = StoreLink(store, ranks.index(rank))
-    return Channel(ranks, rank, timeout, link, RollCall(store, ranks, rank, timeout))
+    return Channel(ranks, rank, timeout, link, Monitor(store, ranks, rank, timeout))
 
 
 def _timeout(group: Any) -> float:
@@ -63,10 +63,10 @@ def _open(group: Any) -> Channel:
     try:
         generation = shared.add(f"{prefix}/opened/{log.rank()}", 1)
     except RuntimeError as error:
-        raise Broken(f"the rendezvous store is gone, so its host died ({error})") from None
+        raise ChannelClosed(f"the rendezvous store is gone, so its host died ({error})") from None
     store = dist.PrefixStore(f"{prefix}/{generation}", shared)
     channel = _make(store, ranks, timeout)
-    with channel.roll_call.watching():
+    with channel.monitor.watching():
         _compare_settings(channel)
         _connect_gloo(channel, store)
     return channel
@@ -85,7 +85,7 @@ def _compare_settings(channel: Channel) -> None:
             continue
         difference = f"ranks differ in {name}: {'; '.join(values)}"
         if not local:
-            raise Broken(difference)
+            raise ChannelClosed(difference)
         if channel.index == 0:
             log.logger.warning("%s", difference)
 

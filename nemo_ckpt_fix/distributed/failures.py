@@ -8,8 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import Final
-from ..transient import is_passing_io_error
+from ..errors import NotRetryable, Retryable, is_transient_io_error
 
 _ALLOCATION = re.compile(
     r"Failed to CUDA (calloc|malloc|host alloc)|Cuda failure (\d+ )?'out of memory'"
@@ -24,10 +23,6 @@ _FATAL = re.compile(
 )
 _MOST_DETAILS = 4
 _MOST_TEXT = 4000
-
-
-class Transient(Exception):
-    """Raised from an error that its catcher knows a retry will cure."""
 
 
 class InsideCollective(Exception):
@@ -55,7 +50,7 @@ class Failure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trouble:
+class FailureReport:
     """All that went wrong in one round. Its size is bounded however many ranks failed."""
 
     failures: tuple[Failure, ...]
@@ -65,11 +60,11 @@ class Trouble:
     #: How many ranks failed inside a device collective.
     inside: int = 0
 
-    def __or__(self, other: "Trouble") -> "Trouble":
+    def __or__(self, other: "FailureReport") -> "FailureReport":
         # What prevents a retry must not be crowded out by errors that a retry would have cured.
         first, second = sorted((self, other), key=lambda each: each.transient)
         distinct = {(each.rank, each.text): each for each in first.failures + second.failures}
-        return Trouble(
+        return FailureReport(
             tuple(distinct.values())[:_MOST_DETAILS],
             self.transient and other.transient,
             min(self.depth, other.depth),
@@ -80,7 +75,7 @@ class Trouble:
         return "; ".join(f"rank {each.rank}: {each.text}" for each in self.failures) or "unknown"
 
     @classmethod
-    def of(cls, error: BaseException, rank: int, depth: int) -> "Trouble":
+    def of(cls, error: BaseException, rank: int, depth: int) -> "FailureReport":
         # torch's CheckpointException repeats other ranks' errors, or on some ranks holds none.
         # The ranks that failed are in the same round with the details.
         held = getattr(error, "failures", None)
@@ -103,7 +98,7 @@ class Trouble:
 
 def original(error: BaseException) -> BaseException:
     """The error without our own markings."""
-    while isinstance(error, Final | Transient | InsideCollective) and error.__cause__:
+    while isinstance(error, NotRetryable | Retryable | InsideCollective) and error.__cause__:
         error = error.__cause__
     return error
 
@@ -123,11 +118,11 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def is_transient(error: BaseException) -> bool:
     links = list(_chain(error))
-    if any(isinstance(link, Final) or _FATAL.search(str(link)) for link in links):
+    if any(isinstance(link, NotRetryable) or _FATAL.search(str(link)) for link in links):
         return False
     return any(
-        isinstance(link, Transient)
-        or is_passing_io_error(link)
+        isinstance(link, Retryable)
+        or is_transient_io_error(link)
         or type(link).__name__ == "OutOfMemoryError"
         or _ALLOCATION.search(str(link))
         for link in links

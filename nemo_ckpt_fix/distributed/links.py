@@ -135,7 +135,7 @@ class StoreLink:
     def _take(self, peer: int, deadline: float) -> bytes:
         key = self._key(peer, self._rank)
         began = time.monotonic()
-        # Polled, because store.wait() holds the client's lock and so would stop the roll call.
+        # Polled, because store.wait() holds the client's lock and so would stop the monitor.
         while not self._store.check([key]):
             waited = time.monotonic() - began
             if time.monotonic() > deadline:

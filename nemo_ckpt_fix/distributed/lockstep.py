@@ -17,8 +17,8 @@ from ..errors import CheckpointError
 from ..log import logger
 from . import collectives, connect
 from .attempt import Aborted, Attempt, current
-from .channel import Broken, Channel
-from .failures import Trouble, original
+from .channel import Channel, ChannelClosed
+from .failures import FailureReport, original
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ ALONE = object()
 
 
 @dataclass
-class Together:
+class LockStep:
     #: For messages, such as "saving '/a/b'".
     what: str
     #: None for the world.
@@ -36,9 +36,9 @@ class Together:
     subgroups: Iterable[Any] = ()
     retry: bool = False
     #: Puts this rank back as it was. Runs after every failed attempt.
-    undo: Callable[[], object] | None = None
-    #: Runs once every rank has undone, unless contact is lost.
-    tidy: Callable[[], object] | None = None
+    rollback: Callable[[], object] | None = None
+    #: Runs once every rank has rolled back, unless contact is lost.
+    clean_up: Callable[[], object] | None = None
     error: type[CheckpointError] = CheckpointError
 
     def run(self, body: Callable[[Attempt], T]) -> T:
@@ -50,19 +50,19 @@ class Together:
                 with ExitStack() as stack:
                     try:
                         return self._try(body, attempt, stack)
-                    except (Broken, KeyboardInterrupt, SystemExit):
+                    except (ChannelClosed, KeyboardInterrupt, SystemExit):
                         raise
                     except Aborted:
                         pass
                     except BaseException as error:  # torch's CheckpointException is no Exception.
                         own = error
-                        attempt.hear(Trouble.of(error, attempt.root.rank, attempt.depth))
-                    trouble = attempt.spread()
-                    self._clean_up(attempt, trouble)
-            except (Broken, KeyboardInterrupt, SystemExit) as error:
+                        attempt.record(FailureReport.of(error, attempt.root.rank, attempt.depth))
+                    report = attempt.propagate()
+                    self._recover(attempt, report)
+            except (ChannelClosed, KeyboardInterrupt, SystemExit) as error:
                 self._leave(attempt, error, own)
             assert attempt is not None
-            self._retry_or_raise(attempt, trouble, own)
+            self._retry_or_raise(attempt, report, own)
         raise AssertionError("unreachable")
 
     @staticmethod
@@ -70,35 +70,35 @@ class Together:
         if group is ALONE or group is None:
             return connect.alone()
         outer = current()
-        # Within another call, a broken channel must fail that call too, not be opened anew.
+        # Within another call, a closed channel must fail that call too, not be opened anew.
         return (outer.channels.get(group) if outer else None) or connect.channel_of(group)
 
     def _try(self, body: Callable[[Attempt], T], attempt: Attempt, stack: ExitStack) -> T:
         stack.enter_context(attempt.entered())
         stack.enter_context(collectives.redirected())
         if attempt.root.size > 1:
-            stack.enter_context(attempt.root.roll_call.watching())
+            stack.enter_context(attempt.root.monitor.watching())
         if self.subgroups:
             attempt.round("subgroups")
         for group in self.subgroups:
             if group not in attempt.channels and dist.get_rank(group) >= 0:
                 attempt.channels[group] = connect.channel_of(group)
-                stack.enter_context(attempt.channels[group].roll_call.watching())
+                stack.enter_context(attempt.channels[group].monitor.watching())
         result = body(attempt)
         attempt.round("done")
         return result
 
-    def _clean_up(self, attempt: Attempt, trouble: Trouble) -> None:
-        if self.undo:
-            self.undo()
-        if attempt.outer and trouble.depth < attempt.depth:
+    def _recover(self, attempt: Attempt, report: FailureReport) -> None:
+        if self.rollback:
+            self.rollback()
+        if attempt.outer and report.depth < attempt.depth:
             # The rank that failed never entered this call, and joins no further round of it.
-            attempt.outer.hear(trouble, attempt.root)
+            attempt.outer.record(report, attempt.root)
             raise Aborted
-        if self.tidy:
-            attempt.root.exchange("undone")
-            self.tidy()
-            attempt.root.exchange("tidied")
+        if self.clean_up:
+            attempt.root.exchange("rolled back")
+            self.clean_up()
+            attempt.root.exchange("cleaned up")
 
     def _leave(
         self, attempt: Attempt | None, error: BaseException, own: BaseException | None
@@ -107,9 +107,9 @@ class Together:
         for channel in attempt.channels.values() if attempt else ():
             if channel.size > 1:
                 channel.close(str(error) or type(error).__name__)
-        if self.undo:
-            self.undo()
-        if not isinstance(error, Broken):
+        if self.rollback:
+            self.rollback()
+        if not isinstance(error, ChannelClosed):
             raise error
         if isinstance(own, CheckpointError):
             raise own from own.__cause__
@@ -117,24 +117,24 @@ class Together:
         raise self.error(f"{self.what} failed: {error}{also}") from own and original(own)
 
     def _retry_or_raise(
-        self, attempt: Attempt, trouble: Trouble, own: BaseException | None
+        self, attempt: Attempt, report: FailureReport, own: BaseException | None
     ) -> None:
         if isinstance(own, CheckpointError):
             raise own  # A call within this one has said it all, on every rank.
         config, root = settings.current(), attempt.root
-        culprits = tuple(dict.fromkeys(each.rank for each in trouble.failures))
+        culprits = tuple(dict.fromkeys(each.rank for each in report.failures))
         # Where only some ranks failed in a collective, the others' kernels are still waiting.
-        curable = self.retry and trouble.transient and trouble.inside in (0, root.size)
+        curable = self.retry and report.transient and report.inside in (0, root.size)
         if not curable or attempt.number >= config.retries:
             tries = f" after {attempt.number + 1} attempts" if attempt.number else ""
             relayed = own is None or hasattr(own, "failures")
-            cause = trouble.failures[0].rebuild() if relayed and culprits else own and original(own)
-            raise self.error(f"{self.what} failed{tries}: {trouble}", culprits) from cause
+            cause = report.failures[0].rebuild() if relayed and culprits else own and original(own)
+            raise self.error(f"{self.what} failed{tries}: {report}", culprits) from cause
         pause = config.pause(attempt.number)
         if root.index == 0 or root.rank in culprits:
             logger.warning(
                 "rank %d: %s met a transient error (%s); freeing memory, retry %d of %d in %.1f s",
-                root.rank, self.what, trouble, attempt.number + 1, config.retries, pause,
+                root.rank, self.what, report, attempt.number + 1, config.retries, pause,
             )  # fmt: skip
         if own is not None:
             traceback.clear_frames(original(own).__traceback__)

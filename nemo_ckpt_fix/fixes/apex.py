@@ -8,10 +8,10 @@ import torch
 
 from ..distributed import headroom
 from ..distributed.attempt import Attempt
-from ..distributed.lockstep import Together
-from ..errors import Misfit
-from ..storage.download import prefer_huge_pages
-from . import shapes
+from ..distributed.lockstep import LockStep
+from ..errors import GateError
+from ..patching import gates
+from ..transfer.host_copy import prefer_huge_pages
 from .apex_gather import STATES, Gather, Outputs
 
 _SHARDS = "params_shard param_remainders_shard exp_avg_shard exp_avg_sq_shard"
@@ -19,26 +19,26 @@ _SHARDS = "params_shard param_remainders_shard exp_avg_shard exp_avg_sq_shard"
 
 def gate(module: ModuleType) -> None:
     adam = module.DistributedFusedAdam
-    shapes.need(dir(adam), "_state_dict_v2 init_params param_sync parameter", adam.__name__)
-    shapes.need_parameters(
+    gates.need(dir(adam), "_state_dict_v2 init_params param_sync parameter", adam.__name__)
+    gates.need_parameters(
         adam.ParameterFragment, "param_group_id param_id param_range bucket_range"
     )
-    bucket = shapes.words(adam.StateBucket.__init__)
-    shapes.need(bucket, f"{_SHARDS} shard_size fragments", "StateBucket")
+    bucket = gates.words(adam.StateBucket.__init__)
+    gates.need(bucket, f"{_SHARDS} shard_size fragments", "StateBucket")
     # Our gather stands in for Apex's, and would drop a state that it has never heard of.
     unknown = {name for name in bucket if name.endswith("_shard")} - set(_SHARDS.split())
     if unknown:
-        raise Misfit(f"StateBucket has unknown state: {', '.join(sorted(unknown))}")
+        raise GateError(f"StateBucket has unknown state: {', '.join(sorted(unknown))}")
     if len(inspect.signature(adam._state_dict_v2).parameters) != 1:
-        raise Misfit("_state_dict_v2() takes arguments")
+        raise GateError("_state_dict_v2() takes arguments")
 
 
 def state_dict_v2(wrapped: Any, adam: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     what, group = "gathering the optimizer's state", adam.distributed_process_group
     with torch.no_grad():
         # Not retried: Apex cannot resume either step from the middle.
-        state_dict, outputs = Together(what, group).run(lambda attempt: _begin(adam, attempt))
-        Together(what, group, retry=True).run(lambda attempt: Gather(adam, outputs, attempt).run())
+        state_dict, outputs = LockStep(what, group).run(lambda attempt: _begin(adam, attempt))
+        LockStep(what, group, retry=True).run(lambda attempt: Gather(adam, outputs, attempt).run())
     return state_dict
 
 

@@ -11,7 +11,7 @@ from ..distributed import headroom
 from ..distributed.attempt import Attempt
 from ..distributed.collectives import to_bytes
 from ..settings import MIB
-from ..storage.download import Download, Target
+from ..transfer.host_copy import HostCopy, Target
 
 #: Key in the state dict -> attribute of a bucket.
 STATES = {"param": "params_shard", "exp_avg": "exp_avg_shard", "exp_avg_sq": "exp_avg_sq_shard"}
@@ -65,17 +65,17 @@ class Gather:
             dtype=self._outputs.dtype,
             device=device if on_device else "cpu",
         )
-        download = Download(device)
+        host_copy = HostCopy(device)
         try:
             for window in self._windows():
                 places = list(window.overlaps(range(self._size)))
                 for key in STATES if places else ():
-                    self._move(window, key, places, scratch, on_device, download)
+                    self._move(window, key, places, scratch, on_device, host_copy)
             # The last collective has to be known good before anyone waits for the GPU.
             self._attempt.round("gathered")
-            download.finish()
+            host_copy.finish()
         except BaseException:
-            download.abandon()
+            host_copy.abandon()
             raise
 
     def _computes(self) -> bool:
@@ -95,7 +95,7 @@ class Gather:
 
     def _move(
         self, window: _Window, key: str, places: list[tuple[Any, int, int, slice]],
-        scratch: torch.Tensor, on_device: bool, download: Download,
+        scratch: torch.Tensor, on_device: bool, host_copy: HostCopy,
     ) -> None:  # fmt: skip
         width = window.stop - window.start
         rows = scratch[: width * self._size]
@@ -117,7 +117,7 @@ class Gather:
             )
             for each, rank, offset, elements in places
         ]
-        download.fetch(rows, targets)
+        host_copy.fetch(rows, targets)
 
     def _own(self, window: _Window, key: str, scratch: torch.Tensor) -> torch.Tensor:
         """This rank's values for the window: its shard itself, or worked out in `scratch`.

@@ -11,14 +11,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from . import shapes
+from ..patching import gates
 
 #: By id() of the group, since a weak dictionary would cost more than the rest of the call.
 _used: dict[int, set[object]] = {}
 
 
 def gate(module: ModuleType) -> None:
-    shapes.need(dir(module.ProcessGroup), "allreduce broadcast allgather", "ProcessGroup")
+    gates.need(dir(module.ProcessGroup), "allreduce broadcast allgather", "ProcessGroup")
 
 
 def guard(method: Any) -> Callable[..., Any]:

@@ -1,1 +1,1 @@
-"""Checkpoint files: staging, writing, committing and verifying. Knows torch only."""
+"""Stages, the commit and durable files. Imports no torch."""

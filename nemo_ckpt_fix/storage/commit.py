@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import CheckpointError
+from ..format import layout
+from ..format.layout import JOURNAL, JOURNAL_VERSION, MARKER
 from ..log import logger
-from . import durable, layout
-from .layout import JOURNAL, JOURNAL_VERSION, MARKER
+from . import durable
 
 
 @dataclass(frozen=True)
@@ -216,7 +217,7 @@ def _seal(root: Path) -> None:
 def _move(source: Path, target: Path) -> None:
     # Gone already: another process moved it, or NFS lost the reply to a rename that worked.
     with suppress(FileNotFoundError):
-        durable.persist(lambda: os.replace(source, target), source)
+        durable.with_retries(lambda: os.replace(source, target), source)
 
 
 def _identity(path: Path) -> list[int] | None:

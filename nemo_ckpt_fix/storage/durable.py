@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import IO, TypeVar
 
 from .. import log, settings
-from ..transient import is_passing_io_error
+from ..errors import is_transient_io_error
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
@@ -27,10 +27,10 @@ def name_file(error: BaseException, path: StrPath) -> BaseException:
     return error
 
 
-def may_repeat(error: BaseException, retry: int, action: str) -> bool:
+def should_retry(error: BaseException, retry: int, action: str) -> bool:
     """Whether to try again. If so, says so and waits first."""
     config = settings.current()
-    if not is_passing_io_error(error) or retry >= config.retries:
+    if not is_transient_io_error(error) or retry >= config.retries:
         return False
     log.logger.warning(
         "rank %d: %s; %s, retry %d of %d", log.rank(), error, action, retry + 1, config.retries
@@ -39,12 +39,12 @@ def may_repeat(error: BaseException, retry: int, action: str) -> bool:
     return True
 
 
-def persist(operation: Callable[[], T], path: StrPath) -> T:
+def with_retries(operation: Callable[[], T], path: StrPath) -> T:
     for retry in itertools.count():
         try:
             return operation()
         except OSError as error:
-            if not may_repeat(name_file(error, path), retry, "doing it again"):
+            if not should_retry(name_file(error, path), retry, "doing it again"):
                 raise
     raise AssertionError("unreachable")
 
@@ -84,7 +84,7 @@ def sync(path: StrPath) -> None:
             os.close(descriptor)
 
     if os.path.isdir(path):
-        persist(once, path)
+        with_retries(once, path)
     else:
         once()
 
@@ -96,4 +96,4 @@ def write(path: StrPath, fill: Callable[[IO[bytes]], object]) -> None:
             stream.flush()
             fsync(stream.fileno())
 
-    persist(once, path)
+    with_retries(once, path)

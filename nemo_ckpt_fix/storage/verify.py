@@ -1,26 +1,19 @@
 """Is this directory one whole checkpoint? Reads only, in bounded memory, without torch."""
 
-import io
 import json
-import math
 import os
-import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
-from . import commit, inert
-from .layout import COMMON, INDEX, MARKER
+from ..format import index, records
+from ..format.index import Entry
+from ..format.layout import COMMON, INDEX, MARKER
+from . import commit
 
-_CHUNK = 4 << 20
 _MOST_PROBLEMS = 100
-_STORAGE_OF = {
-    "float64": "Double", "float32": "Float", "float16": "Half", "bfloat16": "BFloat16",
-    "int64": "Long", "int32": "Int", "int16": "Short", "int8": "Char", "uint8": "Byte",
-    "bool": "Bool",
-}  # fmt: skip
 
 Progress = Callable[[int, int], None]
 
@@ -58,61 +51,28 @@ class Report:
             self.notes.append(message)
 
 
-class _Record(NamedTuple):
-    offset: int
-    length: int
-    tensor: str | None
-    #: What the index says of a tensor. None for an object.
-    shape: tuple[int, ...] | None = None
-    dtype: str = ""
-    #: Written through a stream extension, so not readable as a zip archive.
-    opaque: bool = False
-
-
-class _Slice(io.RawIOBase):
-    """Part of a file, as if it were all of it."""
-
-    def __init__(self, stream: IO[bytes], offset: int, length: int) -> None:
-        self._descriptor, self._offset, self._length, self._at = stream.fileno(), offset, length, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, position: int, whence: int = 0) -> int:
-        position += (0, self._at, self._length)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the record")
-        self._at = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._length - self._at, 0)
-        data = os.pread(
-            self._descriptor, left if size < 0 else min(size, left), self._offset + self._at
-        )
-        self._at += len(data)
-        return data
-
-
 def verify(path: Path, *, quick: bool = False, progress: Progress = lambda *_: None) -> Report:
     report = Report(path)
     backend = _backend(report)
     if backend is None:
         return report
-    files: dict[str, list[_Record]] = defaultdict(list)
+    files: dict[str, list[Entry]] = defaultdict(list)
     if backend != "torch_dist":
         report.note(f"the {backend} format has no checksums: only its completeness was checked")
     else:
         try:
-            for name, record in _index(report):
-                files[name].append(record)
+            for entry in index.read(report.path):
+                if entry.file:
+                    files[entry.file].append(entry)
+                else:
+                    report.add(INDEX, entry.key, f"no file holds its part at {entry.at or 'all'}")
         except Exception as error:  # A damaged pickle can raise anything.
             report.add(INDEX, None, f"cannot be read ({type(error).__name__}: {error})")
             return report
     _add_common(report, files)
-    total = sum(record.length for records in files.values() for record in records)
-    for name, records in sorted(files.items()):
-        _check_file(report, name, records, quick, lambda done: progress(report.bytes + done, total))
+    total = sum(entry.length for entries in files.values() for entry in entries)
+    for name, entries in sorted(files.items()):
+        _check_file(report, name, entries, quick, lambda done: progress(report.bytes + done, total))
     return report
 
 
@@ -129,114 +89,63 @@ def _backend(report: Report) -> str | None:
     return None
 
 
-def _index(report: Report) -> Iterator[tuple[str, _Record]]:
-    def mapping(value: Any) -> dict[Any, Any]:
-        return dict(value.entries if isinstance(value, inert.Inert) else value)
-
-    def sizes(value: Any) -> tuple[int, ...] | None:
-        return None if value is None else tuple(value.args[0])
-
-    with open(report.path / INDEX, "rb") as stream:
-        index = inert.load(stream)
-    places = {
-        (key.field("fqn"), sizes(key.field("offset"))): place
-        for key, place in mapping(index.field("storage_data")).items()
-    }
-    for tensor, entry in mapping(index.field("state_dict_metadata")).items():
-        chunks, dtype = entry.field("chunks"), ""
-        if chunks is not None:
-            properties = entry.field("properties")
-            dtype = (properties.field("dtype") or properties.state[0]).name.rpartition(".")[2]
-        for chunk in [None] if chunks is None else chunks:
-            offsets = sizes(chunk.field("offsets")) if chunk else None
-            place = places.get((tensor, offsets))
-            if place is None:
-                report.add(INDEX, tensor, f"no file holds its part at {offsets or 'all'}")
-                continue
-            yield str(place.field("relative_path")), _Record(
-                int(place.field("offset")), int(place.field("length")), tensor,
-                sizes(chunk.field("sizes")) if chunk else None, dtype,
-                bool(place.field("transform_descriptors")),
-            )  # fmt: skip
-
-
-def _add_common(report: Report, files: dict[str, list[_Record]]) -> None:
-    names = (record.tensor or "" for records in files.values() for record in records)
-    in_shards = any(name.startswith("common_state/") for name in names)
+def _add_common(report: Report, files: dict[str, list[Entry]]) -> None:
+    in_shards = any(index.holds_common_state(entries) for entries in files.values())
     common = report.path / COMMON
     if common.exists() and in_shards:
         report.add(COMMON, None, "is left from another save, and would be loaded in its place")
     elif common.exists():
-        files[COMMON].append(_Record(0, common.stat().st_size, None))
+        files[COMMON].append(Entry(None, None, COMMON, 0, common.stat().st_size))
     elif not in_shards:
         report.add(COMMON, None, "is missing")
 
 
 def _check_file(
-    report: Report, name: str, records: list[_Record], quick: bool, tick: Callable[[int], None]
+    report: Report, name: str, entries: list[Entry], quick: bool, tick: Callable[[int], None]
 ) -> None:
     if os.path.isabs(name) or ".." in Path(name).parts or not (report.path / name).is_file():
-        report.add(name, records[0].tensor, f"the file is missing, with {len(records)} records")
+        report.add(name, entries[0].key, f"the file is missing, with {len(entries)} records")
         return
     try:
         with open(report.path / name, "rb", buffering=0) as stream:
             size, previous_end = os.fstat(stream.fileno()).st_size, 0
-            for record in sorted(records, key=lambda each: each.offset):
-                end = record.offset + record.length
+            for entry in sorted(entries, key=lambda each: each.offset):
+                end = entry.offset + entry.length
                 problem: str | None
                 if end > size:
                     problem = f"ends at byte {end}, past the end of the file ({size} bytes)"
-                elif record.offset < previous_end:
+                elif entry.offset < previous_end:
                     problem = "overlaps the record before it"
                 else:
-                    problem = _check_record(report, stream, record, quick, tick)
+                    problem = _check_record(report, stream, entry, quick, tick)
                 if problem:
-                    report.add(name, record.tensor, problem)
+                    report.add(name, entry.key, problem)
                 previous_end = end
                 report.records += 1
-                report.bytes += record.length
+                report.bytes += entry.length
                 tick(0)
     except OSError as error:
         report.add(name, None, f"cannot be read ({error})")
 
 
 def _check_record(
-    report: Report, stream: IO[bytes], record: _Record, quick: bool, tick: Callable[[int], None]
+    report: Report, stream: IO[bytes], entry: Entry, quick: bool, tick: Callable[[int], None]
 ) -> str | None:
-    if record.opaque:
+    if entry.opaque:
         report.note("records written through a stream extension were not opened")
         return None
     try:
-        with zipfile.ZipFile(_Slice(stream, record.offset, record.length)) as archive:
-            entries = archive.infolist()
-            if min(entry.header_offset for entry in entries):
+        with records.parse(stream.fileno(), entry.offset, entry.length) as record:
+            if not records.starts_at_its_offset(record):
                 return "the index points at the wrong bytes: it may belong to another save"
-            if not any(entry.CRC for entry in entries):
+            if not records.has_crcs(record):
                 report.note("some records were saved without CRCs, and were not read")
                 return None
-            done = 0
-            for entry in entries:
-                with archive.open(entry) as content:  # Raises on a wrong CRC, at its end.
-                    while not quick and (chunk := content.read(_CHUNK)):
-                        tick(done := done + len(chunk))
-            return _compare(archive, record)
-    except Exception as error:  # So can a damaged archive.
+            records.read_through(record, quick, tick)
+            if entry.shape is None:
+                return None
+            return records.mismatch(record, entry.dtype, entry.shape)
+    except Exception as error:  # So can a damaged record.
         if "Bad CRC" in str(error):
             return "its data is corrupt (wrong CRC)"
-        return f"no whole record at byte {record.offset}: damaged, or another save's ({error})"
-
-
-def _compare(archive: zipfile.ZipFile, record: _Record) -> str | None:
-    if record.shape is None:
-        return None
-    with archive.open(next(n for n in archive.namelist() if n.endswith("/data.pkl"))) as content:
-        tensor = inert.load(content)
-    if not getattr(tensor, "name", "").startswith("torch._utils._rebuild_tensor"):
-        return None if isinstance(tensor, inert.Inert) else "holds an object, not a tensor"
-    (_, storage, *_), _, shape = tensor.args[:3]
-    kind = _STORAGE_OF.get(record.dtype)
-    if kind and storage.name != f"torch.{kind}Storage":
-        return f"holds a {storage.name} where the index says {record.dtype}"
-    if math.prod(shape) != math.prod(record.shape):
-        return f"holds shape {tuple(shape)} where the index says {record.shape}"
-    return None
+        return f"no whole record at byte {entry.offset}: damaged, or another save's ({error})"

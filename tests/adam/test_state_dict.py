@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import nemo_ckpt_fix
 from nemo_ckpt_fix.distributed import headroom
-from nemo_ckpt_fix.storage.download import Download
+from nemo_ckpt_fix.transfer.host_copy import HostCopy
 from rig import caught, launch, values
 from rig.adam import VARIANTS, bits, build, needs_apex, parameters, stock, train
 
@@ -114,14 +114,14 @@ def test_training_goes_on_as_it_would_have(device):
 def test_one_ranks_error_is_retried_if_transient_and_raised_on_all_if_not(device):
     def check(rank):
         adam = train(build("remainders", device))
-        fetch, faults = Download.fetch, []
+        fetch, faults = HostCopy.fetch, []
 
         def faulty(self, *args):
             if faults and (fault := faults.pop()):
                 raise fault
             fetch(self, *args)
 
-        Download.fetch = faulty
+        HostCopy.fetch = faulty
         faults[:] = [torch.cuda.OutOfMemoryError("CUDA out of memory"), None, None] * (rank == 1)
         assert_like_stock(adam)
         assert not faults

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.storage import buffers
 from nemo_ckpt_fix.storage.verify import verify
+from nemo_ckpt_fix.transfer import buffers
 from rig import command, launch, mcore, run, values
 from rig.mcore import LARGE, state
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from nemo_ckpt_fix.cli.demo import ranks
+from nemo_ckpt_fix.testing import ranks
 from rig import ROOT, clean_environment, inherited_path, kinds, launch, mcore, run
 from rig.faults import wait_for
 from rig.mcore import CALLERS, MINOR, folders, on_stock, reload, save, state

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from nemo_ckpt_fix.cli.doctor import diagnose_nccl
-from rig import ROOT, command, inherited_path, misfit_apex, output
+from rig import ROOT, command, inherited_path, output, unknown_apex
 
 GIB = 1 << 30
 
@@ -36,7 +36,7 @@ def test_a_node_with_everything_wrong(tmp_path):
     (tmp_path / "sitecustomize.py").touch()
     done = command(
         "doctor", tmp_path / "missing", "--json", GLOO_SOCKET_IFNAME="nosuchif0",
-        path=[misfit_apex(tmp_path), ROOT / "patches", ROOT], NEMO_CKPT_FIX_STRICT="1",
+        path=[unknown_apex(tmp_path), ROOT / "patches", ROOT], NEMO_CKPT_FIX_STRICT="1",
         CUDA_VISIBLE_DEVICES="",
     )  # fmt: skip
     _, found = findings(done)

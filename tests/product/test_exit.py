@@ -3,7 +3,7 @@ from rig import ROOT, inherited_path, mcore, output, python
 SCRIPT = """
 import torch.distributed as dist
 from rig import faults, mcore
-from nemo_ckpt_fix.cli.demo import shims
+from nemo_ckpt_fix.testing import shims
 
 shims.without_gpu()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

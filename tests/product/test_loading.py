@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rig import ROOT, clean_environment, inherited_path, misfit_apex, output, python
+from rig import ROOT, clean_environment, inherited_path, output, python, unknown_apex
 
 PATCHES = ROOT / "patches"
 LOADED = "import sys; print('nemo_ckpt_fix' in sys.modules, 'torch' in sys.modules)"
@@ -77,8 +77,8 @@ def test_it_loads_without_torch_and_says_nothing_until_a_target_is_imported(rout
     assert (output(done), done.stderr) == ("True False", "")
 
 
-def test_a_misfit_warns_and_in_strict_mode_stops_the_job(route, tmp_path):
-    done = route(IMPORT_APEX, misfit_apex(tmp_path))
+def test_a_skipped_patch_warns_and_in_strict_mode_stops_the_job(route, tmp_path):
+    done = route(IMPORT_APEX, unknown_apex(tmp_path))
     assert output(done) == "training"
     assert done.stderr.count("apex_state_dict does not fit") == 1
     done = route(IMPORT_APEX, tmp_path, NEMO_CKPT_FIX_STRICT="1")
@@ -139,7 +139,7 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     code = f"""
     {"; ".join(reversed(imports) if megatron_first else imports)}
     import torch.distributed as dist
-    from nemo_ckpt_fix.cli.demo import model, shims
+    from nemo_ckpt_fix.testing import model, shims
     nemo_ckpt_fix.install()
     shims.import_megatron(), shims.without_gpu()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -9,8 +9,8 @@ import textwrap
 import time
 from pathlib import Path
 
-from nemo_ckpt_fix.cli.demo import shims
-from nemo_ckpt_fix.cli.demo.ranks import Job
+from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.testing.ranks import Job
 
 ROOT = Path(__file__).resolve().parents[2]
 #: How long a stock rank may outlast its peer before it counts as hung.
@@ -87,7 +87,7 @@ def command(*arguments, path=None, **variables):
     )  # fmt: skip
 
 
-def misfit_apex(folder):
+def unknown_apex(folder):
     """An Apex from the future, whose optimizer we do not know."""
     (package := folder / "apex/contrib/optimizers").mkdir(parents=True)
     (package / "distributed_fused_adam.py").write_text("class DistributedFusedAdam: ...\n")

@@ -13,14 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_ckpt_fix.cli.demo import shims
+from nemo_ckpt_fix.testing import shims
 from rig import HANG, launch, run
 
 if importlib.util.find_spec("megatron") is None:
     pytest.skip("needs megatron-core", allow_module_level=True)
 
 dc = shims.import_megatron()
-model = importlib.import_module("nemo_ckpt_fix.cli.demo.model")
+model = importlib.import_module("nemo_ckpt_fix.testing.model")
 state, loaded_step = model.state, model.loaded_step
 async_utils = dc.strategies.async_utils
 filesystem_async = dc.strategies.filesystem_async

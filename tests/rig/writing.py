@@ -1,11 +1,11 @@
 """Runs the writer on plain tensors, without Megatron."""
 
-from nemo_ckpt_fix.storage import segments
-from nemo_ckpt_fix.storage.writer import WriteJob, open_new
+from nemo_ckpt_fix.transfer import segments
+from nemo_ckpt_fix.transfer.writer import WriteJob, open_new
 
 
 def job_of(folder, items, files=1):
-    shares = segments.deal(list(enumerate(items)), files)
+    shares = segments.partition(list(enumerate(items)), files)
     named = {f"{index}.distcp": segments.cut(share) for index, share in enumerate(shares)}
     return WriteJob(str(folder), named, open_new)
 
@@ -14,7 +14,7 @@ def records_of(job, folder):
     """Run the job. Returns each item's record, having checked that they fill the files."""
     job.start()
     job.finish(60)
-    placed, _ = job.result()
-    data = {name: (folder / name).read_bytes() for name in {each.file for each in placed}}
-    assert sum(map(len, data.values())) == sum(each.length for each in placed)
-    return [data[file][offset : offset + length] for _, file, offset, length in sorted(placed)]
+    locations, _ = job.result()
+    data = {name: (folder / name).read_bytes() for name in {each.file for each in locations}}
+    assert sum(map(len, data.values())) == sum(each.length for each in locations)
+    return [data[file][offset : offset + length] for _, file, offset, length in sorted(locations)]

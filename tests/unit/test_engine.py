@@ -9,8 +9,8 @@ import pytest
 import wrapt
 
 from nemo_ckpt_fix import PatchError
-from nemo_ckpt_fix.engine import Engine, Patch
-from nemo_ckpt_fix.fixes import shapes
+from nemo_ckpt_fix.patching import gates
+from nemo_ckpt_fix.patching.engine import Engine, Patch
 
 SOURCES = {
     "upstream": "def save(path):\n    return [path]\n",
@@ -24,8 +24,8 @@ def engine_for(tmp_path, monkeypatch):
         (tmp_path / f"{name}.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     adapter = SimpleNamespace(
-        fits=lambda module: shapes.need_parameters(module.save, "path"),
-        misfits=lambda module: shapes.need_parameters(module.save, "directory"),
+        fits=lambda module: gates.need_parameters(module.save, "path"),
+        refuses=lambda module: gates.need_parameters(module.save, "directory"),
         wrapper=lambda wrapped, _, args, kwargs: [*wrapped(*args, **kwargs), "ours"],
     )
     monkeypatch.setitem(sys.modules, "adapter", adapter)
@@ -105,11 +105,11 @@ def test_another_tools_wrapper_outlives_ours(engine_for):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"gate": "misfits"}, "save() has no directory"),
+        ({"gate": "refuses"}, "save() has no directory"),
         ({"targets": ("save", "load")}, "it has no load"),
     ],
 )
-def test_a_misfit_is_left_whole_and_said_so(engine_for, logged, options, reason):
+def test_what_does_not_fit_is_left_whole_and_said_so(engine_for, logged, options, reason):
     engine = install(engine_for(**options))
     assert importlib.import_module("caller").save("a") == ["a"]
     assert str(engine.status()["fix"]) == f"skipped (upstream: {reason})"

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from nemo_ckpt_fix.distributed.failures import Trouble, is_transient
+from nemo_ckpt_fix.distributed.failures import FailureReport, is_transient
 from rig.faults import os_error
 
 TRANSIENT = [
@@ -40,8 +40,8 @@ def test_an_error_is_known_however_it_is_wrapped(error):
     caused.__cause__ = error
     relayed = CheckpointException("write", {3: (error, None)})
     for form in (error, caused, relayed):
-        assert Trouble.of(form, 0, 0).transient == (error in TRANSIENT)
-    assert Trouble.of(relayed, 0, 0).failures[0].rank == 3
+        assert FailureReport.of(form, 0, 0).transient == (error in TRANSIENT)
+    assert FailureReport.of(relayed, 0, 0).failures[0].rank == 3
 
 
 def test_an_error_that_torch_did_not_relay_is_this_ranks_own():
@@ -49,7 +49,7 @@ def test_an_error_that_torch_did_not_relay_is_this_ranks_own():
         raise os_error("ENOENT")
     alone = CheckpointException("read", {0: (raised.value, None)})
     relayed = pickle.loads(pickle.dumps(alone))
-    assert [Trouble.of(error, 5, 0).failures[0].rank for error in (alone, relayed)] == [5, 0]
+    assert [FailureReport.of(error, 5, 0).failures[0].rank for error in (alone, relayed)] == [5, 0]
 
 
 def test_a_save_made_while_handling_an_allocation_error_is_judged_by_its_own():
@@ -60,8 +60,8 @@ def test_a_save_made_while_handling_an_allocation_error_is_judged_by_its_own():
 
 def test_one_lasting_error_among_thousands_prevents_a_retry_and_details_stay_few():
     errors = [TRANSIENT[0]] * 2000 + [LASTING[0]]
-    troubles = (Trouble.of(error, rank, 0) for rank, error in enumerate(errors))
-    merged = functools.reduce(operator.or_, troubles)
+    reports = (FailureReport.of(error, rank, 0) for rank, error in enumerate(errors))
+    merged = functools.reduce(operator.or_, reports)
     assert not merged.transient
     assert len(merged.failures) == 4
     assert "rank 2000: " in str(merged)

@@ -11,12 +11,12 @@ from nemo_ckpt_fix import CheckpointError, settings
 from nemo_ckpt_fix.distributed.channel import subtrees
 from nemo_ckpt_fix.distributed.failures import InsideCollective
 from nemo_ckpt_fix.distributed.links import blocks
-from nemo_ckpt_fix.distributed.lockstep import Together
+from nemo_ckpt_fix.distributed.lockstep import LockStep
 from rig import caught, faults, launch, run, values
 
 
-def together(body, **options):
-    return Together("testing", **options).run(body)
+def in_lock_step(body, **options):
+    return LockStep("testing", **options).run(body)
 
 
 @pytest.mark.parametrize("size", [2, 3, 16, 17, 1000, 8192])
@@ -52,8 +52,8 @@ def every_collective():
 def test_redirected_collectives_give_what_torchs_own_do(world):
     def compare(rank):
         before = dist.barrier
-        same = together(lambda _: every_collective()) == every_collective()
-        error = caught(together, lambda _: (1 / (rank - world + 1), every_collective()))
+        same = in_lock_step(lambda _: every_collective()) == every_collective()
+        error = caught(in_lock_step, lambda _: (1 / (rank - world + 1), every_collective()))
         return same, dist.barrier is before, error.ranks
 
     assert run(compare, world=world) == [(True, True, (world - 1,))] * world
@@ -70,7 +70,7 @@ def test_other_threads_keep_the_group_and_its_numbering_is_undisturbed():
             other.join()
             return flag.item(), attempt.root.rounds - before
 
-        found = together(body)
+        found = in_lock_step(body)
         return found, int(dist.new_group().group_name) - int(first.group_name)
 
     assert run(check) == [((2, 0), 1)] * 2
@@ -81,7 +81,7 @@ def test_ranks_at_different_collectives_are_told_so():
         def body(_):
             return dist.barrier() if rank else dist.all_gather_object([0, 0], 0)
 
-        return str(caught(together, body)), together(lambda _: "next")
+        return str(caught(in_lock_step, body)), in_lock_step(lambda _: "next")
 
     message = "testing failed: rank 1: is at 'barrier' while rank 0 is at 'all_gather_object'"
     assert run(differ) == [(message, "next")] * 2
@@ -98,7 +98,7 @@ def test_a_device_collective_is_repeated_only_if_every_rank_failed_in_it(failing
                 raise InsideCollective from RuntimeError(faults.ALLOCATION)
 
         try:
-            together(body, retry=True)
+            in_lock_step(body, retry=True)
         except CheckpointError:
             return len(numbers), "raised"
         return len(numbers), "returned"
@@ -108,9 +108,9 @@ def test_a_device_collective_is_repeated_only_if_every_rank_failed_in_it(failing
 
 def test_a_long_wait_names_the_missing_rank_and_ends_at_the_deadline():
     def dawdle(rank):
-        together(lambda _: None)
+        in_lock_step(lambda _: None)
         time.sleep(4 * (rank == 3))
-        return str(caught(together, lambda attempt: attempt.round("meeting")))
+        return str(caught(in_lock_step, lambda attempt: attempt.round("meeting")))
 
     outcomes = launch(dawdle, world=4, settings={"timeout": 2})
     named = "waiting for rank 3 at 'meeting'"
@@ -121,9 +121,9 @@ def test_a_long_wait_names_the_missing_rank_and_ends_at_the_deadline():
 def test_ranks_with_different_settings_are_named():
     def differ(rank):
         settings._current = settings.Settings(retries=3 + (rank == 2))
-        error = caught(together, lambda _: None)
+        error = caught(in_lock_step, lambda _: None)
         settings._current = settings.Settings(threads=1 + (rank == 2))
-        return str(error), together(lambda _: "local settings may differ")
+        return str(error), in_lock_step(lambda _: "local settings may differ")
 
     outcomes = launch(differ, world=3)
     message = "testing failed: ranks differ in NEMO_CKPT_FIX_RETRIES: 3 on ranks 0-1; 4 on rank 2"

@@ -12,7 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_ckpt_fix.storage import records, segments
+from nemo_ckpt_fix.format import records
+from nemo_ckpt_fix.transfer import segments
 from rig.writing import job_of, records_of
 
 DTYPES = [
@@ -88,9 +89,9 @@ def test_a_view_is_saved_without_the_rest_of_its_storage(tmp_path):
 @pytest.fixture
 def zip64_for_all(monkeypatch):
     monkeypatch.setattr(records, "_ZIP64_FROM", 0)
-    records.envelope.cache_clear()
+    records.framing.cache_clear()
     yield
-    records.envelope.cache_clear()
+    records.framing.cache_clear()
 
 
 def test_the_fields_for_more_than_4_gib(tmp_path, zip64_for_all):

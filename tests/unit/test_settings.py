@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from nemo_ckpt_fix import SettingsError, catalog, settings
+from nemo_ckpt_fix import SettingsError, settings
+from nemo_ckpt_fix.fixes import catalog
 from rig import ROOT
 
 

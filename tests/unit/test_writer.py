@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.errors import Final
-from nemo_ckpt_fix.storage import buffers, segments
-from nemo_ckpt_fix.storage.results import Slot
+from nemo_ckpt_fix.errors import NotRetryable
+from nemo_ckpt_fix.transfer import buffers, segments
+from nemo_ckpt_fix.transfer.results import Slot
 from rig import caught, faults, run
 from rig.writing import job_of, records_of
 
@@ -68,7 +68,7 @@ def test_an_error_that_lasts_names_the_file(tmp_path, error, tries):
 
 def test_another_saves_file_is_never_truncated(tmp_path):
     (tmp_path / "0.distcp").write_text("theirs")
-    with pytest.raises(Final):
+    with pytest.raises(NotRetryable):
         records_of(job_of(tmp_path, [torch.ones(1)]), tmp_path)
     assert (tmp_path / "0.distcp").read_text() == "theirs"
 

@@ -22,8 +22,8 @@ _WIDTHS = (28, 44, 24)
 
 
 def _play(scene: "Scene", patched: bool) -> str:
-    from . import model, shims
-    from .ranks import Job
+    from ...testing import model, shims
+    from ...testing.ranks import Job
 
     with tempfile.TemporaryDirectory(prefix="nemo-ckpt-fix-demo-") as name:
         folder = Path(name)
@@ -41,14 +41,14 @@ def _play(scene: "Scene", patched: bool) -> str:
 
         patience = None if patched else _HANG_AFTER
         played = Job(patched=patched, deadline=60, hang_after=patience, **scene.job).run(play)
-        troubles = [
+        failures = [
             f"rank {rank} {'hangs' if each.kind == 'hung' else f'{each.kind} {each.value}'}"
             for rank, each in enumerate(played)
             if each.kind != "returned"
         ]
-        if troubles:
+        if failures:
             # NCCL names the cause last, after lines of advice.
-            causes = (re.sub(r"NCCL error in.*Last error:", "", t, flags=re.S) for t in troubles)
+            causes = (re.sub(r"NCCL error in.*Last error:", "", t, flags=re.S) for t in failures)
             return "; ".join(textwrap.shorten(each.replace(name, ""), 110) for each in causes)
         loaded = Job(patched=False, deadline=60, hang_after=_HANG_AFTER).run(reload)
     if all(each.value == 2 for each in loaded):
@@ -71,7 +71,7 @@ def run(options: argparse.Namespace) -> bool:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     try:
-        from . import shims
+        from ...testing import shims
 
         shims.import_megatron()
     except ImportError as error:

@@ -16,7 +16,7 @@ from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 from megatron.core.dist_checkpointing.strategies import async_utils
 
-from . import model, ranks
+from ...testing import model, ranks
 
 
 @dataclass

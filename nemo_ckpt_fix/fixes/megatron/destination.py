@@ -8,10 +8,10 @@ from typing import Any
 
 from ... import settings
 from ...distributed.attempt import Attempt
-from ...errors import Final
+from ...errors import NotRetryable
+from ...format.layout import MARKER
 from ...storage import commit
-from ...storage.layout import MARKER
-from ...storage.writer import WriteJob
+from ...transfer.writer import WriteJob
 
 #: Spelling of the path -> the first rank that gave it.
 _Spellings = dict[str, int]
@@ -92,7 +92,7 @@ class Claim:
             try:
                 self.stage.commit(shards)
             except Exception as error:
-                raise Final from error
+                raise NotRetryable from error
         attempt.round("committed")
         _in_flight.discard(self)
         for claim in earlier:
@@ -128,10 +128,10 @@ class Claim:
 def tally(jobs: list[WriteJob], attempt: Attempt) -> tuple[list[str], int, int]:
     """All ranks' file names (on rank 0 only), bytes and rewrites."""
     results = [job.result() for job in jobs]
-    placed = [each for records, _ in results for each in records]
+    locations = [each for records, _ in results for each in records]
     own = (
-        list({each.file for each in placed}),
-        sum(each.length for each in placed),
+        list({each.file for each in locations}),
+        sum(each.length for each in locations),
         sum(rewrites for _, rewrites in results),
     )
     names, size, rewrites = attempt.round(

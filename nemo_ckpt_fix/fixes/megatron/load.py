@@ -8,15 +8,15 @@ import torch.distributed as dist
 
 from ... import log
 from ...distributed.attempt import Attempt
-from ...distributed.lockstep import ALONE, Together
+from ...distributed.lockstep import ALONE, LockStep
 from ...errors import CheckpointError
+from ...patching import gates
 from ...storage import commit
-from .. import shapes
 from . import calls, plans
 
 
 def gate(module: ModuleType) -> None:
-    shapes.need_parameters(module.load, "sharded_state_dict checkpoint_dir sharded_strategy")
+    gates.need_parameters(module.load, "sharded_state_dict checkpoint_dir sharded_strategy")
 
 
 def package_gate(package: ModuleType) -> None:
@@ -24,13 +24,13 @@ def package_gate(package: ModuleType) -> None:
 
 
 def config_gate(module: ModuleType) -> None:
-    shapes.need_parameters(module.maybe_load_config, "checkpoint_dir")
+    gates.need_parameters(module.maybe_load_config, "checkpoint_dir")
 
 
 def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Every way of opening a checkpoint asks this first."""
     config = wrapped(*args, **kwargs)
-    path = shapes.only_argument(args, kwargs)
+    path = gates.only_argument(args, kwargs)
     if config is not None or not path or calls.is_remote(path):
         return config
     try:
@@ -46,7 +46,7 @@ def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> A
 def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if not dist.is_initialized():
         return wrapped(*args, **kwargs)
-    call = shapes.bind(wrapped, args, kwargs)
+    call = gates.bind(wrapped, args, kwargs)
     given = dict(call.arguments)
     strategy = given["sharded_strategy"]
 
@@ -55,12 +55,12 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         plans.forget_if_stale(strategy, state, attempt)
         return wrapped(*call.args, **call.kwargs)
 
-    return Together(
+    return LockStep(
         f"loading {calls.shown(given['checkpoint_dir'])}",
         given.get("process_group") if _is_collective(given) else ALONE,
         calls.subgroups(strategy),
         retry=True,
-        undo=lambda: plans.forget(strategy),
+        rollback=lambda: plans.forget(strategy),
         error=calls.error_class(),
     ).run(body)
 
@@ -75,5 +75,5 @@ def _is_collective(given: dict[str, Any]) -> bool:
         or given.get("verify_integrity", False)
         or str(getattr(strict, "value", strict)).endswith("_all")
         or len(calls.layers(given["sharded_strategy"])) > 1
-        or "no_dist" not in shapes.words(TorchDistLoadShardedStrategy.load)
+        or "no_dist" not in gates.words(TorchDistLoadShardedStrategy.load)
     )

@@ -8,13 +8,13 @@ import torch
 import wrapt
 
 from ...distributed.attempt import current
-from ...errors import Final, Misfit
+from ...errors import GateError, NotRetryable
 from ...storage import durable
 
 
 def gate(module: ModuleType) -> None:
     if getattr(module, "torch", torch).__name__ != "torch":
-        raise Misfit("its `torch` is not PyTorch")
+        raise GateError("its `torch` is not PyTorch")
 
 
 def _on_host() -> bool:
@@ -58,4 +58,4 @@ class DurableSave(wrapt.ObjectProxy):  # type: ignore[misc]
         try:
             durable.write(path, fill)
         except OSError as error:
-            raise Final from error
+            raise NotRetryable from error

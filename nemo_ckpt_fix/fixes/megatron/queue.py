@@ -8,20 +8,20 @@ from types import ModuleType
 from typing import Any
 
 from ...distributed.attempt import current
-from ...distributed.lockstep import Together
-from ...storage.writer import WriteJob
-from .. import shapes
+from ...distributed.lockstep import LockStep
+from ...patching import gates
+from ...transfer.writer import WriteJob
 from . import writer
 from .calls import error_class
 
 
 def gate(module: ModuleType) -> None:
     queue = module.AsyncCallsQueue
-    shapes.need(module.AsyncRequest._fields, "async_fn async_fn_args finalize_fns", "AsyncRequest")
-    shapes.need(module._ActiveAsyncRequest._fields, "async_caller", "_ActiveAsyncRequest")
-    shapes.need_parameters(queue.schedule_async_request, "async_request")
-    polling = shapes.words(queue.maybe_finalize_async_calls)
-    shapes.need(polling, "async_calls is_current_async_call_done", queue.__name__)
+    gates.need(module.AsyncRequest._fields, "async_fn async_fn_args finalize_fns", "AsyncRequest")
+    gates.need(module._ActiveAsyncRequest._fields, "async_caller", "_ActiveAsyncRequest")
+    gates.need_parameters(queue.schedule_async_request, "async_request")
+    polling = gates.words(queue.maybe_finalize_async_calls)
+    gates.need(polling, "async_calls is_current_async_call_done", queue.__name__)
 
 
 class ThreadCaller:
@@ -41,12 +41,12 @@ class ThreadCaller:
         attempt = current()
         if attempt is not None:
             return writer.all_ended([self.job], attempt, blocking=blocking)
-        polling = Together("waiting for an async save", error=error_class())
+        polling = LockStep("waiting for an async save", error=error_class())
         return polling.run(lambda own: writer.all_ended([self.job], own, blocking=blocking))
 
 
 def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    request = shapes.only_argument(args, kwargs)
+    request = gates.only_argument(args, kwargs)
     job = next((each for each in request.async_fn_args if isinstance(each, WriteJob)), None)
     if job is None:
         return wrapped(request)
@@ -93,11 +93,11 @@ def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
 def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
     if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
         return wrapped(*args, **kwargs)
-    finalizing = Together("finalizing an async save", error=error_class())
+    finalizing = LockStep("finalizing an async save", error=error_class())
     return finalizing.run(lambda _: wrapped(*args, **kwargs))
 
 
 def execute_sync(wrapped: Any, request: Any, args: Any, kwargs: Any) -> Any:
     if current() is not None:
         return wrapped(*args, **kwargs)
-    return Together("running a save", error=error_class()).run(lambda _: wrapped(*args, **kwargs))
+    return LockStep("running a save", error=error_class()).run(lambda _: wrapped(*args, **kwargs))

@@ -17,11 +17,11 @@ import torch.distributed as dist
 
 from ... import metrics
 from ...distributed.attempt import Attempt
-from ...distributed.failures import Transient
-from ...distributed.lockstep import Together
+from ...distributed.lockstep import LockStep
+from ...errors import Retryable
 from ...log import logger
-from ...storage import buffers
-from .. import shapes
+from ...patching import gates
+from ...transfer import buffers
 from . import calls, destination, plans, writer
 
 _local = threading.local()
@@ -29,9 +29,9 @@ _local = threading.local()
 
 def gate(module: ModuleType) -> None:
     wanted = "sharded_state_dict checkpoint_dir sharded_strategy async_sharded_save"
-    shapes.need_parameters(module.save, wanted)
-    shapes.need(shapes.words(module.save), "save_config finalize_fns", "save()")
-    shapes.need_parameters(module.save_config, "config checkpoint_dir")
+    gates.need_parameters(module.save, wanted)
+    gates.need(gates.words(module.save), "save_config finalize_fns", "save()")
+    gates.need_parameters(module.save_config, "config checkpoint_dir")
 
 
 def package_gate(package: ModuleType) -> None:
@@ -42,7 +42,7 @@ def package_gate(package: ModuleType) -> None:
 def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if not dist.is_initialized():
         return wrapped(*args, **kwargs)
-    return _Save(wrapped, shapes.bind(wrapped, args, kwargs)).run()
+    return _Save(wrapped, gates.bind(wrapped, args, kwargs)).run()
 
 
 def save_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
@@ -51,7 +51,7 @@ def save_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if claim is None:
         return wrapped(*args, **kwargs)
     claim.stage.create()
-    return wrapped(shapes.bind(wrapped, args, kwargs).arguments["config"], claim.stage.new)
+    return wrapped(gates.bind(wrapped, args, kwargs).arguments["config"], claim.stage.new)
 
 
 class _Save:
@@ -72,13 +72,13 @@ class _Save:
 
     def run(self) -> Any:
         try:
-            request = Together(
+            request = LockStep(
                 self._what,
                 subgroups=calls.subgroups(self._strategy),
                 # Without a stage, what an attempt wrote cannot be told from what was there.
                 retry=not self._unstaged,
-                undo=self._undo,
-                tidy=self._tidy,
+                rollback=self._undo,
+                clean_up=self._tidy,
                 error=calls.error_class(),
             ).run(self._attempt)
         finally:
@@ -147,14 +147,14 @@ class _Save:
                     logger.info("%s: a later save has already replaced it", self._what)
                 return
             writer.confirm(self._order.jobs, attempt)
-            Together(self._what, retry=True, error=calls.error_class()).run(index)
+            LockStep(self._what, retry=True, error=calls.error_class()).run(index)
             self._commit(attempt)
 
         began = time.monotonic()
         with calls.collector_paused():
-            Together(self._what, undo=self._undo, tidy=self._tidy, error=calls.error_class()).run(
-                finish
-            )
+            LockStep(
+                self._what, rollback=self._undo, clean_up=self._tidy, error=calls.error_class()
+            ).run(finish)
         self._pause += time.monotonic() - began
         self._report()
 
@@ -213,5 +213,5 @@ def _raced_check_retried() -> Iterator[None]:
         yield
     except Exception as error:
         if type(error).__name__ == "CheckpointingException" and "is not empty" in str(error):
-            raise Transient from error
+            raise Retryable from error
         raise

@@ -17,12 +17,12 @@ from torch.distributed.checkpoint.storage import WriteResult
 from ... import settings
 from ...distributed.attempt import Attempt, current
 from ...distributed.failures import original
-from ...errors import Final
+from ...errors import NotRetryable
 from ...log import logger
-from ...storage import segments
-from ...storage.results import Slot
-from ...storage.writer import WriteJob, open_new, open_over
-from .. import shapes
+from ...patching import gates
+from ...transfer import segments
+from ...transfer.results import Slot
+from ...transfer.writer import WriteJob, open_new, open_over
 from .calls import is_remote
 
 _WRITING_METHODS = (
@@ -60,11 +60,9 @@ def current_order() -> Order:
 
 def gate(module: ModuleType) -> None:
     writer = module.FileSystemWriterAsync
-    shapes.need_parameters(writer.prepare_write_data, "plan planner")
-    shapes.need(
-        shapes.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__
-    )
-    shapes.need_parameters(_StorageInfo, "relative_path offset length")
+    gates.need_parameters(writer.prepare_write_data, "plan planner")
+    gates.need(gates.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__)
+    gates.need_parameters(_StorageInfo, "relative_path offset length")
 
 
 def results_queue(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Slot:
@@ -132,7 +130,7 @@ def _files(writer: Any, plan: Any, planner: Any) -> dict[str, list[segments.Segm
     world = dist.get_world_size() if dist.is_initialized() else 1
     for prefix, items in by_prefix.items():
         count = segments.file_count(sum(segments.size_of(data) for _, data in items), world)
-        for share in segments.deal(items, count):
+        for share in segments.partition(items, count):
             files[f"{prefix}{plan.storage_data.prefix}{len(files)}.distcp"] = segments.cut(share)
     return files
 
@@ -159,8 +157,8 @@ def retrieve_write_results(wrapped: Any, writer: Any, args: Any, kwargs: Any) ->
     job, indexes = writer._nemo_ckpt_fix
     job.finish(stall_limit())
     try:
-        placed, _ = job.result()
-    except Final as error:
+        locations, _ = job.result()
+    except NotRetryable as error:
         if current() is not None:
             raise
         # The form in which torch carries a rank's failure to the coordinator.
@@ -169,7 +167,7 @@ def retrieve_write_results(wrapped: Any, writer: Any, args: Any, kwargs: Any) ->
         job.close()
     return [
         WriteResult(indexes[key], length, _StorageInfo(file, offset, length))
-        for key, file, offset, length in placed
+        for key, file, offset, length in locations
     ]
 
 

@@ -6,13 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import durable, records
+from ..format import records
+from ..storage import durable
 from .segments import Prepared
 
 _MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 
-class Placed(NamedTuple):
+class Location(NamedTuple):
     """Where an item's record lies."""
 
     key: int
@@ -26,7 +27,7 @@ class DataFile:
 
     def __init__(self, folder: str, name: str, opener: Callable[[str], Any]) -> None:
         self.name, self.path = name, os.path.join(folder, name)
-        self.placed: list[Placed] = []
+        self.locations: list[Location] = []
         self.error: BaseException | None = None
         self.created = False
         self._opener = opener
@@ -72,13 +73,13 @@ class DataFile:
             if piece.first:
                 self._record_start = self._size
             self._crc = crc if piece.first else records.join_crcs(self._crc, crc, len(data))
-            head = piece.envelope.head if piece.envelope and piece.first else b""
-            tail = piece.envelope.close(self._crc) if piece.envelope and piece.last else b""
+            head = piece.framing.head if piece.framing and piece.first else b""
+            tail = piece.framing.close(self._crc) if piece.framing and piece.last else b""
             parts += (head, data, tail)
             self._size += len(head) + len(data) + len(tail)
             if piece.last:
                 length = self._size - self._record_start
-                self.placed.append(Placed(piece.key, self.name, self._record_start, length))
+                self.locations.append(Location(piece.key, self.name, self._record_start, length))
         return parts
 
     def _write(self, parts: list[memoryview | bytes]) -> None:

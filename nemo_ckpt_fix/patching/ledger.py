@@ -28,6 +28,7 @@ class _Entry:
     owner: object
     name: str
     original: Any
+    inherited: bool
     replacement: Any = None
     #: Cleared on undo, which silences a wrapper that another tool has wrapped or kept.
     live: bool = True
@@ -43,7 +44,8 @@ class Ledger:
         for owner, name, wrapper in targets:
             original = inspect.getattr_static(owner, name)
             if not self._covers(original):
-                added.append(self._wrap(_Entry(owner, name, original), wrapper))
+                entry = _Entry(owner, name, original, name not in vars(owner))
+                added.append(self._wrap(entry, wrapper))
         self._entries += added
         _rebind({id(each.original): each.replacement for each in added if _has_aliases(each)})
 
@@ -51,7 +53,11 @@ class Ledger:
         entries, self._entries = self._entries, []
         for entry in entries:
             entry.live = False
-            if vars(entry.owner).get(entry.name) is entry.replacement:
+            if vars(entry.owner).get(entry.name) is not entry.replacement:
+                continue
+            if entry.inherited:
+                delattr(entry.owner, entry.name)
+            else:
                 setattr(entry.owner, entry.name, entry.original)
         _rebind({id(each.replacement): each.original for each in entries if _has_aliases(each)})
 

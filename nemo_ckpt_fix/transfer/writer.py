@@ -15,12 +15,12 @@ from typing import Any
 import torch
 
 from .. import settings
-from ..errors import Final
+from ..errors import NotRetryable, is_transient_io_error
 from ..log import logger, rank
-from ..transient import is_passing_io_error
-from . import buffers, durable
+from ..storage import durable
+from . import buffers
 from .buffers import POOL, Slab
-from .datafile import DataFile, Placed
+from .datafile import DataFile, Location
 from .results import Slot
 from .segments import Segment, batches
 
@@ -135,15 +135,15 @@ class WriteJob:
     def failed(self) -> bool:
         return isinstance(self._outcome(), BaseException)
 
-    def result(self) -> tuple[list[Placed], int]:
+    def result(self) -> tuple[list[Location], int]:
         """Where each record lies, and how many files had to be written again."""
         outcome = self._outcome()
         if outcome is None:
-            raise Final from RuntimeError("the writer never ran, or its process died")
+            raise NotRetryable from RuntimeError("the writer never ran, or its process died")
         if isinstance(outcome, BaseException):
-            raise Final from outcome
-        placed, rewrites = outcome
-        return placed, rewrites
+            raise NotRetryable from outcome
+        locations, rewrites = outcome
+        return locations, rewrites
 
     def close(self, why: str = "the save was abandoned") -> None:
         """Stop writing, and give up the snapshot. A finished job keeps its result."""
@@ -194,13 +194,13 @@ class WriteJob:
                     self._progress_at = time.monotonic()
             except BaseException as error:
                 file.fail(error)
-                if not is_passing_io_error(error):
+                if not is_transient_io_error(error):
                     self._stop(error)
 
     def _lead(
         self, tasks: deque[_Task], slab: Slab | None, helpers: list[threading.Thread]
     ) -> None:
-        placed: list[Placed] = []
+        locations: list[Location] = []
         rewrites = 0
         try:
             for retry in itertools.count():
@@ -208,12 +208,13 @@ class WriteJob:
                 for helper in helpers:
                     helper.join()
                 failed = [file for file in self._open if file.error]
-                placed += [each for file in self._open if not file.error for each in file.placed]
+                whole = [file for file in self._open if not file.error]
+                locations += [each for file in whole for each in file.locations]
                 if not failed or self._stopped:
                     break
                 rewrites += len(failed)
                 tasks = self._plan_again(failed, retry)
-            self.slot.put(self._stopped or (placed, rewrites))
+            self.slot.put(self._stopped or (locations, rewrites))
         except BaseException as error:
             self.slot.put(error)
         finally:
@@ -226,7 +227,7 @@ class WriteJob:
         """From the first byte, in a new file: what a failed write left cannot be trusted."""
         error = failed[0].error
         assert error is not None
-        if not durable.may_repeat(error, retry, "writing the file again"):
+        if not durable.should_retry(error, retry, "writing the file again"):
             raise error
         for file in failed:
             file.abandon()

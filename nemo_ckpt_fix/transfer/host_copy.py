@@ -31,7 +31,7 @@ class Target(NamedTuple):
     out: torch.Tensor
 
 
-class Download:
+class HostCopy:
     """The GPU fills one slab while threads empty the others."""
 
     def __init__(self, device: torch.device) -> None:

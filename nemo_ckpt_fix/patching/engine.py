@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 import wrapt
 
-from .errors import Misfit, PatchError
+from ..errors import GateError, PatchError
+from ..log import logger, rank
+from ..version import __version__
 from .ledger import Ledger
-from .log import logger, rank
-from .version import __version__
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Patch:
     module: str
     #: Our module that holds the gate and the wrappers. It is imported only after `module`.
     adapter: str
-    #: A function of the upstream module that raises Misfit.
+    #: A function of the upstream module that raises GateError.
     gate: str
     #: Attribute of `module` -> wrapper. A final "?" marks one that only some releases have.
     targets: Mapping[str, str]
@@ -119,9 +119,9 @@ class Engine:
             # Importing an adapter can fire another hook, which may have dealt with this patch.
             if ready and patch not in self._outcomes:
                 self._apply(patch)
-        misfits = "; ".join(filter(None, self._outcomes.values()))
-        if misfits and self._strict:
-            raise PatchError(f"NEMO_CKPT_FIX_STRICT is set and a patch does not fit: {misfits}")
+        skipped = "; ".join(filter(None, self._outcomes.values()))
+        if skipped and self._strict:
+            raise PatchError(f"NEMO_CKPT_FIX_STRICT is set and a patch does not fit: {skipped}")
         if self._outcomes and not self._announced and rank() == 0:
             self._announced = True
             usable = [f for f, s in self.status().items() if s.state in ("applied", "waiting")]
@@ -131,11 +131,11 @@ class Engine:
         module = self._modules[patch] = sys.modules[patch.module]
         self._outcomes[patch] = ""
         try:
-            adapter = importlib.import_module(patch.adapter, __package__)
+            adapter = importlib.import_module(patch.adapter)
             getattr(adapter, patch.gate)(module)
             self._ledger.replace(list(_targets(patch, module, adapter)))
         except Exception as error:
-            why = str(error) if isinstance(error, Misfit) else repr(error)
+            why = str(error) if isinstance(error, GateError) else repr(error)
             self._outcomes[patch] = f"{patch.module}: {why}"
             logger.warning("%s does not fit and leaves %s alone: %s", patch.fix, patch.module, why)
 
@@ -151,8 +151,10 @@ def _targets(
 ) -> Iterator[tuple[object, str, Callable[..., Any]]]:
     for target, wrapper in patch.targets.items():
         *path, name = target.rstrip("?").split(".")
-        owner = functools.reduce(getattr, path, module)
+        owner: object = module
+        for part in path:
+            owner = getattr(owner, part, None)
         if hasattr(owner, name):
             yield owner, name, getattr(adapter, wrapper)
         elif not target.endswith("?"):
-            raise Misfit(f"it has no {target}")
+            raise GateError(f"it has no {target}")

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedObject, ShardedTensor
 
-from ...settings import MIB
+from ..settings import MIB
 
 
 def state(step: int, tensors: int = 3, size: int = 256, device: str = "cpu") -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Deals a rank's items into files, and cuts each file into segments of at most one slab."""
+"""Partitions a rank's items into files, and cuts each file into segments of at most one slab."""
 
 import heapq
 import io
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import settings
+from ..format import records
 from ..settings import MIB
-from . import buffers, records
+from . import buffers
 from .buffers import SLAB, Slab
 
 #: A tensor, or a record that is already serialized.
@@ -20,6 +21,7 @@ Item = torch.Tensor | bytes
 #: once copied to the host, where in a slab it lies.
 Source = Item | slice
 
+_DTYPES = {getattr(torch, name): name for name in records.DTYPES}
 _MOST_IN_A_BATCH = 8
 _LEAST_FILE = 64 * MIB
 _MOST_FILES = 8
@@ -33,7 +35,7 @@ class Piece:
     key: int
     source: Source
     #: None if the source is, or becomes, a whole record.
-    envelope: records.Envelope | None = None
+    framing: records.Framing | None = None
     #: Bytes, if it is of a plain tensor.
     size: int = 0
     first: bool = True
@@ -58,7 +60,7 @@ class Segment:
 
     def snapshot(self, slab: Slab | None) -> None:
         """Start copying every value, and drop the tensors. The caller waits for the GPU."""
-        plain = [piece for piece in self.pieces if piece.envelope]
+        plain = [piece for piece in self.pieces if piece.framing]
         if slab:
             for piece, place in zip(plain, _copy(plain, slab), strict=True):
                 piece.source = place
@@ -73,14 +75,14 @@ class Segment:
         memory = self.memory
         if self.gpu is not None and not memory:
             assert slab is not None
-            places = iter(_copy([piece for piece in self.pieces if piece.envelope], slab))
-            sources = [next(places) if piece.envelope else piece.source for piece in self.pieces]
+            places = iter(_copy([piece for piece in self.pieces if piece.framing], slab))
+            sources = [next(places) if piece.framing else piece.source for piece in self.pieces]
             memory = slab.view
             buffers.mark(self.gpu).synchronize()
         prepared = []
         for piece, source in zip(self.pieces, sources, strict=True):
             data = memory[source] if isinstance(source, slice) else _bytes_of(source, piece)
-            prepared.append(Prepared(piece, data, records.checksum(data) if piece.envelope else 0))
+            prepared.append(Prepared(piece, data, records.checksum(data) if piece.framing else 0))
         return prepared
 
     def __getstate__(self) -> dict[str, Any]:
@@ -99,7 +101,7 @@ def _copy(plain: list[Piece], slab: Slab) -> list[slice]:
 def _bytes_of(source: torch.Tensor | bytes, piece: Piece) -> memoryview | bytes:
     if isinstance(source, bytes):
         return source
-    if piece.envelope:
+    if piece.framing:
         return buffers.host_view(source)
     record = io.BytesIO()
     torch.save(buffers.to_host(source), record)
@@ -116,7 +118,7 @@ def file_count(nbytes: int, world: int) -> int:
     return settings.current().files or max(min(most, nbytes // _LEAST_FILE), 1)
 
 
-def deal(items: Sequence[tuple[int, Item]], files: int) -> list[list[tuple[int, Item]]]:
+def partition(items: Sequence[tuple[int, Item]], files: int) -> list[list[tuple[int, Item]]]:
     """Even shares, none empty."""
     shares: list[list[tuple[int, Item]]] = [[] for _ in range(files)]
     loads = [(0, index) for index in range(files)]
@@ -125,6 +127,23 @@ def deal(items: Sequence[tuple[int, Item]], files: int) -> list[list[tuple[int, 
         shares[index].append((key, item))
         heapq.heapreplace(loads, (load + size, index))
     return [share for share in shares if share]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory, as it lies, is all there is to save."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.dtype in _DTYPES
+        and tensor.layout == torch.strided
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.numel() > 0
+    )
+
+
+def _framing(tensor: torch.Tensor) -> records.Framing:
+    return records.framing(_DTYPES[tensor.dtype], tensor.shape)
 
 
 def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
@@ -142,18 +161,18 @@ def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
         if isinstance(item, bytes):
             with_room().pieces.append(Piece(key, item))
             continue
-        if not records.is_plain(item):
+        if not _is_plain(item):
             # A segment each, so that no thread holds more than one serialized tensor.
             unusual.append(Segment([Piece(key, item)]))
             continue
-        flat, envelope = buffers.as_bytes(item), records.envelope(item.dtype, item.shape)
+        flat, framing = buffers.as_bytes(item), _framing(item)
         gpu = item.device if item.is_cuda else None
         start, size = 0, flat.numel()
         while start < size:
             segment = with_room(gpu)
             stop = min(start + SLAB - segment.size, size)
             part = flat if stop - start == size else flat[start:stop]
-            piece = Piece(key, part, envelope, stop - start, start == 0, stop == size)
+            piece = Piece(key, part, framing, stop - start, start == 0, stop == size)
             segment.pieces.append(piece)
             segment.size += piece.size
             segment.gpu = gpu or segment.gpu

@@ -5,7 +5,10 @@ from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import Any
 
-from ..errors import Misfit
+from ..errors import GateError
+
+#: Whose functions are originals rather than another tool's wrappers. The catalog fills it.
+upstream_packages: set[str] = set()
 
 
 def innermost(function: Any) -> Any:
@@ -16,8 +19,8 @@ def innermost(function: Any) -> Any:
     # A wrapper written without functools.wraps keeps the original in a cell or a global.
     held = inspect.getclosurevars(function)
     inner = [f for f in (*held.nonlocals.values(), *held.globals.values()) if inspect.isfunction(f)]
-    upstream = ("megatron.", "apex.", "nvidia_resiliency_ext.")
-    return next((inspect.unwrap(f) for f in inner if f.__module__.startswith(upstream)), function)
+    upstream = (f for f in inner if f.__module__.partition(".")[0] in upstream_packages)
+    return next(map(inspect.unwrap, upstream), function)
 
 
 def _is_catch_all(function: Any) -> bool:
@@ -41,7 +44,7 @@ def words(function: Any) -> set[str]:
 def need(found: Collection[str], wanted: str, where: str) -> None:
     missing = [name for name in wanted.split() if name not in found]
     if missing:
-        raise Misfit(f"{where} has no {', '.join(missing)}")
+        raise GateError(f"{where} has no {', '.join(missing)}")
 
 
 def need_parameters(function: Any, wanted: str) -> None:

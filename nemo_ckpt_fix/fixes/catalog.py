@@ -1,8 +1,9 @@
-"""The one table of fixes: what each patches, behind which shape gate, with which wrapper."""
+"""The one table of fixes: what each patches, behind which gate, with which wrapper."""
 
-from .engine import Engine, Patch
-from .errors import SettingsError
-from .settings import PREFIX, Settings, suggestion
+from ..errors import SettingsError
+from ..patching import gates
+from ..patching.engine import Engine, Patch
+from ..settings import PREFIX, Settings, suggestion
 
 _APEX, _ASYNC, _SAVE, _GUARD = FIXES = (
     "apex_state_dict",
@@ -15,7 +16,8 @@ OPT_IN = frozenset({_GUARD})
 
 _MCORE = "megatron.core.dist_checkpointing"
 _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
-_ADAPTERS = ".fixes.megatron"
+_ADAPTERS = f"{__package__}.megatron"
+_APEX_ADAPTER, _GUARD_ADAPTER = f"{__package__}.apex", f"{__package__}.nccl_guard"
 
 
 def _async_package(package: str, queue: str) -> list[Patch]:
@@ -56,7 +58,7 @@ _COLLECTIVES = (
 )  # fmt: skip
 
 PATCHES = (
-    Patch(_APEX, "apex.contrib.optimizers.distributed_fused_adam", ".fixes.apex", "gate", {
+    Patch(_APEX, "apex.contrib.optimizers.distributed_fused_adam", _APEX_ADAPTER, "gate", {
         "DistributedFusedAdam._state_dict_v2": "state_dict_v2",
     }),
     Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.save", "gate", {
@@ -74,12 +76,13 @@ PATCHES = (
     _host_torch(f"{_MCORE}.strategies.common", "DurableSave"),
     *_async_package(f"{_MCORE}.strategies", "async_utils"),
     *_async_package(_NVRX, "core"),
-    Patch(_GUARD, "torch.distributed.distributed_c10d", ".fixes.nccl_guard", "gate", {
+    Patch(_GUARD, "torch.distributed.distributed_c10d", _GUARD_ADAPTER, "gate", {
         f"ProcessGroup.{name}?": "guard" for name in _COLLECTIVES
     }),
 )  # fmt: skip
 
 ENGINE = Engine(PATCHES)
+gates.upstream_packages.update(("megatron", "apex", "nvidia_resiliency_ext"))
 
 
 def chosen(settings: Settings) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""The bytes that surround a tensor's data to make it an ordinary torch.save record.
+"""torch.save records: the framing that makes one of a tensor's data, and the check of one.
 
 A record is a zip archive without compression. Its data's CRC comes after the data, so a tensor
 can be streamed into the file piece by piece, and the rest depends on dtype and shape alone.
@@ -6,19 +6,25 @@ torch.save builds the same for each tensor while holding the GIL, which stalls t
 """
 
 import functools
+import io
+import math
+import os
 import pickle
 import struct
 import sys
+import zipfile
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
+from . import unpickler
 
-_STORAGES = {
-    torch.float64: b"Double", torch.float32: b"Float", torch.float16: b"Half",
-    torch.bfloat16: b"BFloat16", torch.int64: b"Long", torch.int32: b"Int",
-    torch.int16: b"Short", torch.int8: b"Char", torch.uint8: b"Byte", torch.bool: b"Bool",
-    torch.complex64: b"ComplexFloat", torch.complex128: b"ComplexDouble",
+#: For each dtype that can be framed: torch's name for its storage, and its size in bytes.
+DTYPES = {
+    "float64": ("Double", 8), "float32": ("Float", 4), "float16": ("Half", 2),
+    "bfloat16": ("BFloat16", 2), "int64": ("Long", 8), "int32": ("Int", 4), "int16": ("Short", 2),
+    "int8": ("Char", 1), "uint8": ("Byte", 1), "bool": ("Bool", 1),
+    "complex64": ("ComplexFloat", 8), "complex128": ("ComplexDouble", 16),
 }  # fmt: skip
 _ALIGNMENT = 64
 #: From this size on, a record needs zip's 64-bit fields.
@@ -29,9 +35,10 @@ _DATA = b"archive/data/0"
 #: Up to this size a CRC takes about as long as passing the GIL between two threads.
 _QUICK = 128 << 10
 _ZLIB_KEEPS_THE_GIL = 5 << 10
+_CHUNK = 4 << 20
 
 
-class Envelope(NamedTuple):
+class Framing(NamedTuple):
     head: bytes
     #: The tail, cut at the two places that hold the data's CRC.
     tail: tuple[bytes, bytes, bytes]
@@ -40,29 +47,16 @@ class Envelope(NamedTuple):
         return crc.to_bytes(4, "little").join(self.tail)
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory, as it lies, is all there is to save."""
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.dtype in _STORAGES
-        and tensor.layout == torch.strided
-        and (tensor.is_cuda or tensor.is_cpu)
-        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
-        and tensor.is_contiguous()
-        and tensor.numel() > 0
-    )
-
-
-def _pickled(dtype: torch.dtype, shape: torch.Size) -> bytes:
+def _pickled(dtype: str, shape: tuple[int, ...]) -> bytes:
     def values(*items: object) -> bytes:
         return b"".join(pickle.dumps(item, 2)[2:-1] for item in items)
 
     def as_tuple(body: bytes) -> bytes:
         return pickle.MARK + body + pickle.TUPLE
 
-    strides = [shape[axis + 1 :].numel() for axis in range(len(shape))]
-    kind = pickle.GLOBAL + b"torch\n" + _STORAGES[dtype] + b"Storage\n"
-    storage = as_tuple(values("storage") + kind + values("0", "cpu", shape.numel()))
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    kind = pickle.GLOBAL + f"torch\n{DTYPES[dtype][0]}Storage\n".encode()
+    storage = as_tuple(values("storage") + kind + values("0", "cpu", math.prod(shape)))
     hooks = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE
     arguments = storage + pickle.BINPERSID + values(0, tuple(shape), tuple(strides), False) + hooks
     rebuild = pickle.GLOBAL + b"torch._utils\n_rebuild_tensor_v2\n"
@@ -84,8 +78,8 @@ def _central(name: bytes, flags: int, crc: int, size: int, at: int, extra: bytes
 
 
 @functools.lru_cache(maxsize=4096)
-def envelope(dtype: torch.dtype, shape: torch.Size) -> Envelope:
-    size = shape.numel() * dtype.itemsize
+def framing(dtype: str, shape: tuple[int, ...]) -> Framing:
+    size = math.prod(shape) * DTYPES[dtype][1]
     head = directory = b""
     small = {
         b"archive/data.pkl": _pickled(dtype, shape),
@@ -115,7 +109,7 @@ def envelope(dtype: torch.dtype, shape: torch.Size) -> Envelope:
     end += struct.pack(
         "<4s4H2IH", b"PK\x05\x06", 0, 0, count, count, length, _OVERFLOW if wide else start, 0
     )
-    return Envelope(head, (b"PK\x07\x08", sizes + directory + entry[:16], entry[20:] + end))
+    return Framing(head, (b"PK\x07\x08", sizes + directory + entry[:16], entry[20:] + end))
 
 
 def checksum(data: memoryview | bytes) -> int:
@@ -150,3 +144,65 @@ def join_crcs(first: int, second: int, second_length: int) -> int:
         if second_length >> bit & 1:
             first = _times(_shift(bit), first)
     return first ^ second
+
+
+class _Slice(io.RawIOBase):
+    """Part of a file, as if it were all of it."""
+
+    def __init__(self, descriptor: int, offset: int, length: int) -> None:
+        self._descriptor, self._offset, self._length, self._at = descriptor, offset, length, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, position: int, whence: int = 0) -> int:
+        position += (0, self._at, self._length)[whence]
+        if position < 0:
+            raise OSError("seek before the start of the record")
+        self._at = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        left = max(self._length - self._at, 0)
+        data = os.pread(
+            self._descriptor, left if size < 0 else min(size, left), self._offset + self._at
+        )
+        self._at += len(data)
+        return data
+
+
+def parse(descriptor: int, offset: int, length: int) -> zipfile.ZipFile:
+    """The record at that place in a file. With damage, any use of it can raise anything."""
+    return zipfile.ZipFile(_Slice(descriptor, offset, length))
+
+
+def starts_at_its_offset(record: zipfile.ZipFile) -> bool:
+    """A zip is read from its end, so it also opens with other bytes before it."""
+    return not min(entry.header_offset for entry in record.infolist())
+
+
+def has_crcs(record: zipfile.ZipFile) -> bool:
+    return any(entry.CRC for entry in record.infolist())
+
+
+def read_through(record: zipfile.ZipFile, quick: bool, progress: Callable[[int], None]) -> None:
+    """Raises on a wrong header and, unless `quick`, on a wrong CRC."""
+    done = 0
+    for entry in record.infolist():
+        with record.open(entry) as content:
+            while not quick and (chunk := content.read(_CHUNK)):
+                progress(done := done + len(chunk))
+
+
+def mismatch(record: zipfile.ZipFile, dtype: str, expected: tuple[int, ...]) -> str | None:
+    """How the record differs from the tensor that the index promises, if it does."""
+    with record.open(next(n for n in record.namelist() if n.endswith("/data.pkl"))) as content:
+        tensor = unpickler.load(content)
+    if not getattr(tensor, "name", "").startswith("torch._utils._rebuild_tensor"):
+        return None if isinstance(tensor, unpickler.Stub) else "holds an object, not a tensor"
+    (_, storage, *_), _, shape = tensor.args[:3]
+    if dtype in DTYPES and storage.name != f"torch.{DTYPES[dtype][0]}Storage":
+        return f"holds a {storage.name} where the index says {dtype}"
+    if math.prod(shape) != math.prod(expected):
+        return f"holds shape {tuple(shape)} where the index says {expected}"
+    return None

@@ -29,7 +29,7 @@ class Wait(NamedTuple):
     since: float
 
 
-class RollCall:
+class Monitor:
     def __init__(self, store: Any, ranks: Sequence[int], rank: int, timeout: float) -> None:
         self._store, self._ranks, self._rank, self._timeout = store, ranks, rank, timeout
         self._warn_every = min(60.0, timeout / 3)

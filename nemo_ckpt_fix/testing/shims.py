@@ -15,7 +15,8 @@ from unittest import mock
 import torch
 from torch.distributed.checkpoint import filesystem
 
-from ... import catalog, install
+from .. import install
+from ..fixes import catalog
 
 _PACKAGE = "megatron.core.dist_checkpointing"
 

@@ -1,0 +1,1 @@
+"""Records, index and marker: building, parsing and checking. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Import hooks, the ledger of originals, and gates. Knows no fix."""

@@ -1,0 +1,1 @@
+"""Tensors to files: buffers, snapshot and writer. Knows no rank."""
