@@ -27,7 +27,7 @@ _BUILDING = {}
 MCORE = {
     "0.7": "0.7.0", "0.8": "0.8.0", "0.9": "0.9.0", "0.10": "0.10.0", "0.11": "0.11.0",
     "0.12": "0.12.3", "0.13": "0.13.1", "0.14": "0.14.0", "0.15": "0.15.3", "0.16": "0.16.1",
-    "0.17": "0.17.1", "0.18": "0.18.2", "0.19": "0.19.2",
+    "0.17": "0.17.1", "0.18": "0.18.2", "0.19": "0.19.2", "0.20": "0.20.1", "0.21": "0.21.0",
 }  # fmt: skip
 COMMON = "pytest hypothesis wrapt packaging psutil einops mpi4py pyyaml setuptools<80"
 OLD = "numpy<2 zarr<3 tensorstore"
@@ -44,6 +44,7 @@ ONE_LOGGER = (
 BASES = {
     "torch2.3": ("3.10", f"torch==2.3.1 {OLD}"),
     "torch2.6": ("3.12", f"torch==2.6.0 {OLD}"),
+    "torch2.14": ("3.11", "torch==2.14.1 numpy"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
 }
@@ -64,7 +65,7 @@ def nemo(release, mcore, base="nemo"):
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
 WITH_UNIT = "tests/unit tests/mcore"
-#: What differs most between releases. The whole suite on four would outlast CI on slow cores.
+#: What differs most between releases. The whole suite on all four would outlast CI on slow cores.
 SHORT = " ".join(
     f"tests/mcore/test_{name}.py" for name in ("async", "destinations", "no_process", "retries")
 )
@@ -73,6 +74,7 @@ STACKS = {
     "0.11": Stack("0.11"),
     "0.16": Stack("0.16", tests="tests/unit tests/adam tests/product tests/mcore"),
     "0.19": Stack("0.19", extra=(NVRX_6,)),
+    "0.21": Stack("0.21", extra=(NVRX_7,)),
     "0.7-py3.10": Stack("0.7", "torch2.3", (WRAPT_17,)),
     "0.8-py3.10": Stack("0.8", "torch2.3", (WRAPT_14,), f"{WITH_UNIT} tests/adam"),
     "0.9-py3.10": Stack("0.9", "torch2.3"),
@@ -85,15 +87,15 @@ STACKS = {
     "0.17": Stack("0.17", extra=(NVRX_6, WRAPT_17)),
     "0.18": Stack("0.18", extra=(NVRX_6,)),
     "0.19-nvrx0.7": Stack("0.19", extra=(NVRX_7,)),
+    "0.20": Stack("0.20", extra=(NVRX_6,)),
+    "0.21-torch2.14": Stack("0.21", "torch2.14", (NVRX_7,), WITH_UNIT),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
 }
-SHORTENED = {
-    f"{name}-short": replace(STACKS[name], tests=SHORT) for name in ("0.8", "0.11", "0.19")
-}
+SHORTENED = {f"{name}-short": replace(STACKS[name], tests=SHORT) for name in ("0.8", "0.11")}
 GROUPS = {
-    "ci": ["0.16", "nemo2.2", *SHORTENED],
+    "ci": ["0.16", "0.21", "nemo2.2", *SHORTENED],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     "matrix": [name for name in STACKS if not name.startswith("nemo")],
 }

@@ -41,7 +41,10 @@ class Attempt:
         #: The groups whose collectives are in lock-step. Those of any other pass untouched.
         self.channels: dict[Any, Channel] = {group: root}
         self.report: FailureReport | None = None
+        #: This rank's own.
+        self.error: BaseException | None = None
         self._received_on: Channel | None = None
+        self._met_on: set[Channel] = set()
         self._has_room: dict[tuple[Channel, str], bool] = {}
 
     @contextmanager
@@ -66,11 +69,20 @@ class Attempt:
         """A round that returns only if no rank has failed. With no value it is a barrier."""
         channel = channel or self.root
         if self.report is None:
-            value, report = channel.exchange(step, value, merge, split)
+            # A signal's handler starts its call wherever it finds this rank, and its peers.
+            patient = self.outer is not None and channel not in self._met_on
+            self._met_on.add(channel)
+            value, report = channel.exchange(step, value, merge, split, patient=patient)
             if report is None:
                 return value
             self.record(report, channel)
         raise Aborted
+
+    def fail(self, error: BaseException) -> None:
+        """This rank has failed. Its next round raises Aborted, even if `error` is swallowed."""
+        if self.report is None:
+            self.error = error
+            self.record(FailureReport.of(error, self.root.rank, self.depth))
 
     def record(self, report: FailureReport, channel: Channel | None = None) -> None:
         """Keep the first failure report: from a round on `channel`, or this rank's own."""

@@ -106,10 +106,13 @@ def scatter_object_list(
         return {index: parts[index] for index in ranks}
 
     def on_host(round_: Round, channel: Channel) -> None:
-        parts = None
-        if channel.index == _index(channel, src, group_src):
-            parts = dict(enumerate(map(pickle.dumps, scatter_object_input_list)))
-        scatter_object_output_list[0] = pickle.loads(round_(parts, split=split)[channel.index])
+        own = channel.index
+        if own != _index(channel, src, group_src):
+            scatter_object_output_list[0] = pickle.loads(round_(split=split)[own])
+            return
+        given = enumerate(scatter_object_input_list)
+        round_({i: b"" if i == own else pickle.dumps(each) for i, each in given}, split=split)
+        scatter_object_output_list[0] = scatter_object_input_list[own]
 
     return _Call(group, on_host)
 
@@ -216,7 +219,7 @@ def _redirect(
     return _Finished() if call.async_op else None
 
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # A signal's handler may save.
 _users = 0
 _wrappers: dict[str, Any] = {}
 
@@ -226,10 +229,11 @@ def redirected() -> Iterator[None]:
     global _users
     with _lock:
         _users += 1
-        for describe in _REDIRECTED if _users == 1 else ():
-            name = describe.__name__
-            wrapper = wrapt.FunctionWrapper(getattr(dist, name), partial(_redirect, describe))
-            setattr(dist, name, _wrappers.setdefault(name, wrapper))
+        for describe in _REDIRECTED:
+            if (name := describe.__name__) not in _wrappers:
+                wrapper = wrapt.FunctionWrapper(getattr(dist, name), partial(_redirect, describe))
+                setattr(dist, name, wrapper)
+                _wrappers[name] = wrapper
     try:
         yield
     finally:

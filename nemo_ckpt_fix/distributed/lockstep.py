@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from .. import settings
 from ..errors import CheckpointError
-from ..log import logger
+from ..log import logger, rank
 from . import collectives, connect
 from .attempt import Aborted, Attempt, current
 from .channel import Channel, ChannelClosed
@@ -55,8 +55,9 @@ class LockStep:
                     except Aborted:
                         pass
                     except BaseException as error:  # torch's CheckpointException is no Exception.
+                        attempt.fail(error)
                         own = error
-                        attempt.record(FailureReport.of(error, attempt.root.rank, attempt.depth))
+                    own = attempt.error or own
                     report = attempt.propagate()
                     self._recover(attempt, report)
             except (ChannelClosed, KeyboardInterrupt, SystemExit) as error:
@@ -78,27 +79,35 @@ class LockStep:
         stack.enter_context(collectives.redirected())
         if attempt.root.size > 1:
             stack.enter_context(attempt.root.monitor.watching())
-        if self.subgroups:
-            attempt.round("subgroups")
+        # Numbered, so that a subgroup cannot take this call for one that it has interrupted.
+        call = attempt.round("subgroups", attempt.root.rounds) if self.subgroups else None
         for group in self.subgroups:
             if group not in attempt.channels and dist.get_rank(group) >= 0:
                 attempt.channels[group] = connect.channel_of(group)
                 stack.enter_context(attempt.channels[group].monitor.watching())
+                attempt.round(f"subgroups of call {call}", channel=attempt.channels[group])
         result = body(attempt)
         attempt.round("done")
         return result
 
     def _recover(self, attempt: Attempt, report: FailureReport) -> None:
-        if self.rollback:
-            self.rollback()
+        self._run_quietly(self.rollback)
         if attempt.outer and report.depth < attempt.depth:
             # The rank that failed never entered this call, and joins no further round of it.
             attempt.outer.record(report, attempt.root)
             raise Aborted
         if self.clean_up:
             attempt.root.exchange("rolled back")
-            self.clean_up()
+            self._run_quietly(self.clean_up)
             attempt.root.exchange("cleaned up")
+
+    def _run_quietly(self, step: Callable[[], object] | None) -> None:
+        """Peers wait for our next round, and the caller for the error that began all this."""
+        try:
+            if step:
+                step()
+        except Exception:
+            logger.exception("rank %d: %s failed, and so did cleaning up", rank(), self.what)
 
     def _leave(
         self, attempt: Attempt | None, error: BaseException, own: BaseException | None
@@ -107,8 +116,7 @@ class LockStep:
         for channel in attempt.channels.values() if attempt else ():
             if channel.size > 1:
                 channel.close(str(error) or type(error).__name__)
-        if self.rollback:
-            self.rollback()
+        self._run_quietly(self.rollback)
         if not isinstance(error, ChannelClosed):
             raise error
         if isinstance(own, CheckpointError):

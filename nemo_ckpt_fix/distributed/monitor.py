@@ -42,7 +42,7 @@ class Monitor:
         """Watch from a thread, since gloo cannot interrupt a wait without closing the link."""
         stop = threading.Event()
         thread = threading.Thread(target=self._watch, args=(stop,), name="ckpt-watch", daemon=True)
-        if self._watching or not _try_to_start(thread):
+        if self._watching or not try_to_start(thread):
             yield
             return
         self._watching = True
@@ -95,7 +95,7 @@ class Monitor:
         return text
 
 
-def _try_to_start(thread: threading.Thread) -> bool:
+def try_to_start(thread: threading.Thread) -> bool:
     """A save may be finalized while Python exits, when starting a thread fails or hangs."""
     if not sys.is_finalizing():
         with suppress(RuntimeError):
@@ -112,6 +112,6 @@ def within(seconds: float, ask: Callable[[], str | None]) -> str | None:
             answers.append(ask())
 
     thread = threading.Thread(target=run, name="ckpt-ask", daemon=True)
-    if _try_to_start(thread):
+    if try_to_start(thread):
         thread.join(seconds)
     return answers[0] if answers else None

@@ -65,12 +65,24 @@ PATCHES = (
         "save": "save",
         "save_config": "save_config",
     }),
-    Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.load", "gate", {"load": "load"}),
+    Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.load", "gate", {
+        "load": "load",
+        "load_common_state_dict": "read",
+        "load_tensors_metadata": "read",
+        "load_sharded_metadata?": "read",
+    }),
     # The package's own names matter only where another tool has wrapped them before us.
     Patch(_SAVE, _MCORE, f"{_ADAPTERS}.save", "package_gate", {"save": "save"}),
-    Patch(_SAVE, _MCORE, f"{_ADAPTERS}.load", "package_gate", {"load": "load"}),
+    Patch(_SAVE, _MCORE, f"{_ADAPTERS}.load", "gate", {"load": "load"}),
     Patch(_SAVE, f"{_MCORE}.core", f"{_ADAPTERS}.load", "config_gate", {
         "maybe_load_config": "maybe_load_config",
+    }),
+    Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.save", "strategy_gate", {
+        "checkpoint.FileSystemWriter.storage_meta?": "storage_meta",
+    }),
+    Patch(_ASYNC, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.sync_writer", "gate", {
+        "_get_filesystem_writer?": "get_filesystem_writer",
+        "TorchDistSaveShardedStrategy.save": "strategy_save",
     }),
     _host_torch(f"{_MCORE}.serialization", "DurableSave"),
     _host_torch(f"{_MCORE}.strategies.common", "DurableSave"),

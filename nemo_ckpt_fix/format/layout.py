@@ -8,12 +8,10 @@ MARKER = "metadata.json"
 INDEX = ".metadata"
 COMMON = "common.pt"
 STAGE_PREFIX = ".nemo_ckpt_fix."
-JOURNAL = "commit.json"
-JOURNAL_VERSION = 1
 #: A checkpoint's own files, other than its shards.
 SMALL_FILES = (MARKER, INDEX, f"{INDEX}.tmp", COMMON, "integrity.json")
 
-_SHARD = re.compile(r"(.*)__\d+_\d+\.distcp")
+_SHARD = re.compile(r"(.*)__(\d+)_\d+\.distcp")
 _STAGE = re.compile(re.escape(STAGE_PREFIX) + "[0-9a-f]{16}")
 
 
@@ -25,7 +23,13 @@ def stages(names: list[str]) -> list[str]:
     return sorted(name for name in names if _STAGE.fullmatch(name))
 
 
-def own_files(folder: Path, names: list[str]) -> list[str]:
+def writer_of(name: str) -> int:
+    """The rank that a shard is named after, or 0."""
+    match = _SHARD.fullmatch(name)
+    return int(match[2]) if match else 0
+
+
+def own_files(folder: Path, names: list[str], hint: str = "") -> list[str]:
     """The names that a save wrote. Anything else in the directory belongs to someone else."""
     prefixes = {name: match[1] for name in names if (match := _SHARD.fullmatch(name))}
     index = b""
@@ -33,5 +37,5 @@ def own_files(folder: Path, names: list[str]) -> list[str]:
     # knows; searching its bytes spares us unpickling it.
     if any(prefixes.values()) and INDEX in names:
         index = (folder / INDEX).read_bytes()
-    shards = [name for name, prefix in prefixes.items() if not prefix or name.encode() in index]
+    shards = [n for n, prefix in prefixes.items() if prefix in ("", hint) or n.encode() in index]
     return [name for name in names if name in SMALL_FILES] + shards

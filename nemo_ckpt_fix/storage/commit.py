@@ -1,237 +1,253 @@
-"""Turns what a save wrote into the destination's one checkpoint, safely against kill and power cut.
+"""Turns what a save wrote into the destination's one checkpoint, with rename and fsync alone.
 
-docs/guarantees.md gives the steps and the format. They rest on two rules: the marker is absent
-whenever the destination's files are being changed, and it is removed only after a journal that
-can finish the job is on disk. One process does all of it, with rename and fsync alone.
+docs/guarantees.md gives the steps and the format. They rest on four rules:
+
+1. The marker is absent whenever the destination's files are being changed.
+2. It is removed only after a journal that can finish the job is on disk.
+3. A commit has one direction. Whoever first renames the file `undecided` chooses it: a reader
+   may choose forward, and only the owner back.
+4. Every step is a rename into or out of the stage. So it happens once however many processes
+   make it, and not at all for one that wakes up after the stage is gone.
 """
 
-import json
+import errno
 import os
-import shutil
 import time
-import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..errors import CheckpointError
+from ..format import journal as journals
 from ..format import layout
-from ..format.layout import JOURNAL, JOURNAL_VERSION, MARKER
+from ..format.journal import Identity, Journal
+from ..format.layout import MARKER
 from ..log import logger
 from . import durable
+from .stage import Stage, exists, remove_tree, stages
+
+_UNDECIDED, _FORWARD, _BACK = "undecided", "forward", "back"
+_POLL = 0.1
 
 
-@dataclass(frozen=True)
-class Stage:
-    destination: Path
-    name: str
-    #: The destination was empty, so only the marker is held back.
-    direct: bool
+def commit(stage: Stage, shards: Collection[str], on_marker: Callable[[], object]) -> None:
+    """Calls `on_marker` once the new marker is in place. It can still raise after that."""
+    destination, written = stage.destination, os.listdir(stage.folder)
+    # A stat as well, because NFS may list a directory from its cache.
+    missing = [name for name in set(shards) - set(written) if not exists(stage.folder / name)]
+    if missing:
+        raise FileNotFoundError(
+            f"{len(missing)} data files, such as {str(stage.folder / min(missing))!r}, are not"
+            " there: was the directory deleted, or is it not shared by all ranks?"
+        )
+    journal = None if stage.direct else _prepare(stage, {*written, *shards})
+    own = _identity(stage.new / MARKER)
 
-    @property
-    def root(self) -> Path:
-        return self.destination / self.name
+    def moved_by_another() -> bool:
+        gone = own is not None and not exists(stage.new / MARKER)
+        return gone and _identity(destination / MARKER) == own
 
-    @property
-    def new(self) -> Path:
-        return self.root / "new"
-
-    @property
-    def folder(self) -> Path:
-        """Where the save writes."""
-        return self.destination if self.direct else self.new
-
-    def create(self) -> None:
-        # Not with parents: a destination that was deleted meanwhile must not come back.
-        for folder in (self.root, self.new):
-            folder.mkdir(exist_ok=True)
-
-    def flush(self) -> None:
-        """Sync the small files that upstream has written so far. The commit relies on it.
-
-        A failed fsync may have dropped the data, so this belongs in the step that wrote them:
-        repeating that step is the only safe way to write them again.
-        """
-        if self.direct:
-            # By name: the destination may hold thousands of shards, and files that are not ours.
-            for name in layout.SMALL_FILES:
-                with suppress(FileNotFoundError):
-                    durable.sync(self.destination / name)
-        if self.new.is_dir():
-            for name in os.listdir(self.new):
-                if not layout.is_shard(name):
-                    durable.sync(self.new / name)
-
-    def commit(self, shards: Collection[str]) -> None:
-        written = os.listdir(self.folder)
-        # A stat as well, because NFS may list a directory from its cache.
-        missing = [n for n in set(shards) - set(written) if not (self.folder / n).exists()]
-        if missing:
-            raise FileNotFoundError(
-                f"{len(missing)} data files, such as {str(self.folder / min(missing))!r}, are not"
-                " there: was the directory deleted, or is it not shared by all ranks?"
-            )
-        if self.direct:
-            _seal(self.root)
-        else:
-            self._replace(sorted({*written, *shards} - {MARKER}))
-        with suppress(PermissionError):
-            durable.sync(self.destination.parent)
-        _remove_stage(self.root)
-
-    def _replace(self, names: list[str]) -> None:
-        destination, old = self.destination, self.root / "old"
-        present = os.listdir(destination)
-        retiring = {*layout.own_files(destination, present), *(set(names) & set(present))}
-        journal = {
-            "version": JOURNAL_VERSION,
-            "install": {name: _identity(self.new / name) for name in names},
-            "remove": sorted(retiring - {*names, MARKER}),
-        }
-        old.mkdir()
-        durable.sync(self.new)
-        durable.write(self.root / "draft", lambda out: out.write(json.dumps(journal).encode()))
-        _move(self.root / "draft", self.root / JOURNAL)
-        durable.sync(self.root)
-        durable.sync(destination)
-        try:
-            _move(destination / MARKER, old / MARKER)
-            durable.sync(destination)
-            for name in sorted(retiring - {MARKER}):
-                _move(destination / name, old / name)
-            _install(self.root, journal)
-        except OSError:
-            self._put_back(names)
-            raise
-
-    def _put_back(self, names: list[str]) -> None:
-        """If this fails too the journal stays, and the next save or load goes forward."""
-        destination, old = self.destination, self.root / "old"
-        if not (self.new / MARKER).exists():
-            return
-        retired = os.listdir(old)
-        for name in names:
-            if not os.path.lexists(self.new / name):
-                _move(destination / name, self.new / name)
-        for name in set(retired) - {MARKER}:
-            _move(old / name, destination / name)
-        durable.sync(destination)
-        _move(old / MARKER, destination / MARKER)
-        durable.sync(destination)
-        os.unlink(self.root / JOURNAL)
-
-    def discard(self, *, keep_destination: bool = False) -> None:
-        """Remove what a save that will not be committed wrote, as far as storage allows."""
-        with suppress(OSError):
-            complete = (self.destination / MARKER).exists()
-            if not complete and (self.root / JOURNAL).exists():
-                return
-            if self.direct and not complete and not keep_destination:
-                for name in layout.own_files(self.destination, os.listdir(self.destination)):
-                    os.unlink(self.destination / name)
-            _remove_stage(self.root)
-
-
-def begin(destination: Path, in_flight: Collection[str], *, always_stage: bool) -> Stage:
-    """Settle what earlier saves left, except the stages named, and choose where to write."""
-    recover(destination)
-    names = os.listdir(destination)
-    abandoned = [name for name in layout.stages(names) if name not in in_flight]
-    for name in abandoned:
-        _remove_stage(destination / name)
-    direct = not (names or in_flight or always_stage)
-    stage = Stage(destination, layout.STAGE_PREFIX + uuid.uuid4().hex[:16], direct)
-    if not direct:
-        stage.create()
-    return stage
-
-
-def cut_short(destination: Path) -> Path | None:
-    """The stage of a commit that has begun to change the destination and not ended."""
-    if (destination / MARKER).exists() or not destination.is_dir():
-        return None
-    roots = (destination / name for name in layout.stages(os.listdir(destination)))
-    # A journal may outlive its commit, if removing it failed. The marker has moved by then.
-    return next(
-        (r for r in roots if (r / JOURNAL).exists() and (r / "new" / MARKER).exists()), None
-    )
-
-
-def recover(destination: Path, *, defer: bool = False) -> None:
-    """Finish a commit that was cut short. Several processes, and its owner, may do so at once.
-
-    With `defer`, first give another process time to, so that a whole job does not all do it.
-    """
-    root = cut_short(destination)
-    if root is None:
-        return
     try:
-        journal = json.loads((root / JOURNAL).read_bytes())
-        if journal["version"] != JOURNAL_VERSION:
-            raise ValueError(f"its format {journal['version']} needs a newer nemo_ckpt_fix")
-        if not all(map(_is_plain_name, [*journal["install"], *journal["remove"]])):
-            raise ValueError("its journal names files outside the checkpoint")
-        give_up = time.monotonic() + (5 + len(journal["install"]) / 100 if defer else 0)
-        while time.monotonic() < give_up and not (destination / MARKER).exists():
-            time.sleep(0.2)
-        if not (destination / MARKER).exists():
-            logger.warning("%r: finishing a commit that was cut short", str(destination))
-            _finish(root, journal)
-    except (OSError, ValueError, KeyError) as error:
-        if not (destination / MARKER).exists():
+        moved = _replace(stage, journal) if journal else _seal(stage)
+    except OSError:
+        if (journal and _roll_back_if_undecided(stage, journal)) or not moved_by_another():
+            raise
+        moved = True
+    if not (moved or moved_by_another()):
+        raise FileNotFoundError(f"{str(stage.new / MARKER)!r} was deleted before the commit")
+    on_marker()
+    durable.sync(destination)
+    with suppress(PermissionError):
+        durable.sync(destination.parent)
+    with suppress(OSError):
+        stage.remove()
+
+
+def _prepare(stage: Stage, names: set[str]) -> Journal:
+    """Changes nothing that a reader sees."""
+    destination = stage.destination
+    settle(destination)
+    present = os.listdir(destination)
+    for earlier in stages(destination, present):
+        # Without a marker its commit would look unfinished again, and someone may still be at it.
+        if exists(earlier.journal):
+            earlier.remove()
+    retiring = {*layout.own_files(destination, present), *names.intersection(present)}
+    journal = Journal(
+        {name: _identity(stage.new / name) for name in sorted(names - {MARKER})},
+        {name: _identity(destination / name) for name in sorted(retiring - {MARKER})},
+    )
+    _make_newer(stage.new / MARKER, than=destination / MARKER)
+    os.mkdir(stage.old)
+    durable.write(stage.root / _UNDECIDED, lambda _: None)
+    durable.write(stage.root / "draft", lambda stream: stream.write(journal.encode()))
+    durable.sync(stage.new)
+    durable.sync(stage.root)
+    return journal
+
+
+def _replace(stage: Stage, journal: Journal) -> bool:
+    _move(stage.root / "draft", stage.journal)
+    durable.sync(stage.root)
+    durable.sync(stage.destination)
+    _move(stage.destination / MARKER, stage.old / MARKER)
+    durable.sync(stage.destination)
+    for name in journal.retire:
+        _move(stage.destination / name, stage.old / name)
+    return _install(stage, journal)
+
+
+def _install(stage: Stage, journal: Journal) -> bool:
+    destination = stage.destination
+    for name in journal.install:
+        _move(stage.new / name, destination / name)
+    for name in sorted(journal.retire.keys() - journal.install.keys()):
+        _move(destination / name, stage.new / name)
+    for name in sorted(journal.install.keys() - set(os.listdir(destination))):
+        os.lstat(destination / name)  # _move() takes a missing file for one already moved.
+    return _seal(stage)
+
+
+def _seal(stage: Stage) -> bool:
+    durable.sync(stage.destination)
+    return _move(stage.new / MARKER, stage.destination / MARKER)
+
+
+def _roll_back_if_undecided(stage: Stage, journal: Journal) -> bool:
+    """For the owner, after an error. False only if the commit is known to go forward."""
+    try:
+        if exists(stage.new / MARKER) and _decide(stage, _BACK) == _BACK:
+            _roll_back(stage, journal)
+            return True
+    except OSError as error:
+        logger.warning(
+            "%r: cannot undo the commit (%s); the next save or load will settle it",
+            str(stage.destination), error,
+        )  # fmt: skip
+        return True
+    with suppress(OSError):
+        if stage.is_pending():
+            _roll_forward(stage, journal)
+    return False
+
+
+def _decide(stage: Stage, wish: str | None) -> str | None:
+    """The commit's direction, which becomes `wish` if it has none yet."""
+    if wish and _move(stage.root / _UNDECIDED, stage.root / wish):
+        return wish
+    return next((each for each in (_BACK, _FORWARD) if exists(stage.root / each)), None)
+
+
+def _roll_forward(stage: Stage, journal: Journal) -> None:
+    # Without old/, an owner that is still alive cannot retire the files that we install.
+    remove_tree(stage.old)
+    _install(stage, journal)
+    durable.sync(stage.destination)
+
+
+def _roll_back(stage: Stage, journal: Journal) -> None:
+    destination, marker = stage.destination, stage.old / MARKER
+    durable.sync(stage.root)  # New files are about to be overwritten, so there is no way forward.
+    for name in sorted(journal.install.keys() - journal.retire.keys()):
+        _move(destination / name, stage.new / name)
+    for name in journal.retire:
+        _move(stage.old / name, destination / name)
+    _make_newer(marker, than=marker)
+    durable.sync(destination)
+    _move(marker, destination / MARKER)
+    durable.sync(destination)
+    stage.remove()
+
+
+def settle(destination: Path, *, defer: bool = False) -> bool:
+    """Bring a commit that is under way, or was cut short, to its end. Is there a checkpoint?
+
+    Any number of processes may do so at once. With `defer`, first give another one time to, so
+    that a whole job does not all do it.
+    """
+    seen = None
+    while not exists(destination / MARKER):
+        names = os.listdir(destination)
+        found = stages(destination, names)
+        if stage := next((each for each in found if each.is_pending()), None):
+            _help(stage, defer)
+            seen = None
+        elif MARKER in names:
+            break
+        elif found == seen:  # One look could fall between two commits.
+            return False
+        else:
+            seen = found
+    return True
+
+
+def _help(stage: Stage, defer: bool) -> None:
+    try:
+        journal = journals.parse(stage.journal.read_bytes())
+        give_up = time.monotonic() + 5 + len(journal.install) / 100
+        while defer and time.monotonic() < give_up and stage.is_pending():
+            time.sleep(_POLL)
+        while stage.is_pending():
+            try:
+                _finish(stage, journal)
+            except OSError:
+                # We may have no right to write here, and the owner may be alive.
+                if time.monotonic() >= give_up:
+                    raise
+                time.sleep(_POLL)
+    except (OSError, ValueError) as error:
+        if stage.is_pending():
             raise CheckpointError(
-                f"a save to {str(destination)!r} was cut short in its commit, which cannot be"
-                f" finished: {error}. Its files are in {str(root)!r}."
+                f"a save to {str(stage.destination)!r} is in the middle of its commit, or was cut"
+                f" short there, and this process cannot finish it: {error}. Its files are in"
+                f" {str(stage.root)!r}."
             ) from error
 
 
-def _finish(root: Path, journal: dict[str, Any]) -> None:
-    for name, identity in journal["install"].items():
-        if identity not in (_identity(root / "new" / name), _identity(root.parent / name)):
-            raise ValueError(f"{name} has been changed since")
-    # Stops an owner that is still alive from retiring the files that we are about to install.
-    _move(root / "old", root / "retired")
-    _install(root, journal)
-    _remove_stage(root)
+def _finish(stage: Stage, journal: Journal) -> None:
+    changed = _changed(journal.install, stage.new, stage.destination)
+    # Asked after that look, because a rollback changes the files too.
+    direction = _FORWARD if journal.version == 1 else _decide(stage, None if changed else _FORWARD)
+    if direction == _BACK:
+        changed = _changed(journal.retire, stage.old, stage.destination)
+    if changed or not direction:
+        raise ValueError(f"{changed or 'its stage'} has been changed since")
+    back = direction == _BACK
+    (_roll_back if back else _roll_forward)(stage, journal)
+    done = "undid" if back else "finished"
+    logger.warning("%r: %s a commit that had not ended", str(stage.destination), done)
+    with suppress(OSError):
+        stage.remove()
 
 
-def _install(root: Path, journal: dict[str, Any]) -> None:
-    for name in journal["install"]:
-        _move(root / "new" / name, root.parent / name)
-    for name in journal["remove"]:
-        (root.parent / name).unlink(missing_ok=True)
-    for name in set(journal["install"]) - set(os.listdir(root.parent)):
-        os.lstat(root.parent / name)  # _move() takes a missing file for one already moved.
-    _seal(root)
+def _changed(files: dict[str, Identity], source: Path, target: Path) -> str | None:
+    """A file that is in neither place as it was. They are looked at in the order that it moves."""
+    for name, identity in files.items():
+        if identity not in (_identity(source / name), _identity(target / name)):
+            return name
+    return None
 
 
-def _seal(root: Path) -> None:
-    durable.sync(root.parent)
-    _move(root / "new" / MARKER, root.parent / MARKER)
-    os.lstat(root.parent / MARKER)
-    durable.sync(root.parent)
+def _make_newer(marker: Path, *, than: Path) -> None:
+    """A load tells by the marker's time that files have moved, and Lustre counts whole seconds."""
+    try:
+        if os.stat(marker).st_mtime_ns <= (previous := os.stat(than).st_mtime_ns):
+            os.utime(marker, ns=(previous + 10**9,) * 2)
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EPERM, errno.ENOSYS, errno.ENOTSUP):
+            raise
 
 
-def _move(source: Path, target: Path) -> None:
-    # Gone already: another process moved it, or NFS lost the reply to a rename that worked.
-    with suppress(FileNotFoundError):
+def _move(source: Path, target: Path) -> bool:
+    try:
         durable.with_retries(lambda: os.replace(source, target), source)
+    except FileNotFoundError:
+        return False  # Another process moved it, or NFS lost the reply to a rename that worked.
+    return True
 
 
-def _identity(path: Path) -> list[int] | None:
+def _identity(path: Path) -> Identity:
     with suppress(FileNotFoundError):
         found = os.lstat(path)
         return [found.st_size, found.st_mtime_ns]
     return None
-
-
-def _is_plain_name(name: str) -> bool:
-    return os.path.basename(name) == name and name not in ("", ".", "..")
-
-
-def _remove_stage(root: Path) -> None:
-    with suppress(OSError):
-        (root / JOURNAL).unlink(missing_ok=True)  # First: it must never outlive its files.
-        shutil.rmtree(root, ignore_errors=True)

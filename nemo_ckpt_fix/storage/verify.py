@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 from ..format import index, records
 from ..format.index import Entry
 from ..format.layout import COMMON, INDEX, MARKER
-from . import commit
+from .stage import pending
 
 _MOST_PROBLEMS = 100
 
@@ -81,7 +81,7 @@ def _backend(report: Report) -> str | None:
         return str(json.loads((report.path / MARKER).read_bytes())["sharded_backend"])
     except FileNotFoundError:
         cause = "the save did not finish"
-        if commit.cut_short(report.path):
+        if report.path.is_dir() and pending(report.path):
             cause = "a commit was cut short; a load or save with nemo_ckpt_fix will finish it"
         report.add(MARKER, None, f"is missing: {cause}")
     except (OSError, ValueError, KeyError, TypeError) as error:

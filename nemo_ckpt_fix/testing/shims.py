@@ -9,6 +9,7 @@ import importlib.util
 import inspect
 import os
 import sys
+import typing
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,7 @@ from .. import install
 from ..fixes import catalog
 
 _PACKAGE = "megatron.core.dist_checkpointing"
+NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
 
 
 def without_gpu() -> None:
@@ -30,6 +32,7 @@ def import_megatron() -> Any:
     import numpy
 
     vars(numpy).setdefault("product", numpy.prod)
+    vars(typing).setdefault("override", lambda method: method)
     os.environ.setdefault("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     # Asking CUDA itself whether it is there would keep forked ranks from using it.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
@@ -40,13 +43,24 @@ def import_megatron() -> Any:
             raise
         package = _import_without_triton()
     strategy = importlib.import_module(f"{_PACKAGE}.strategies.torch")
-    writer = importlib.import_module(f"{_PACKAGE}.strategies.filesystem_async")
-    if "transforms" in inspect.signature(filesystem._write_item).parameters:
-        _adapt_write_item(writer)
+    if has_own_async() and "transforms" in inspect.signature(filesystem._write_item).parameters:
+        _adapt_write_item(importlib.import_module(f"{_PACKAGE}.strategies.filesystem_async"))
     planner = strategy.MCoreSavePlanner
     if hasattr(planner, "_add_non_coordinator_iobytes_request") and torch.__version__ >= "2.4":
         planner._add_non_coordinator_iobytes_request = lambda *_: None
     return package
+
+
+def has_own_async() -> bool:
+    """From 0.20, async saves are nvidia-resiliency-ext's alone."""
+    return importlib.util.find_spec(f"{_PACKAGE}.strategies.async_utils") is not None
+
+
+def forking_queue() -> Any:
+    """A queue of async saves that, on stock, forks a process for each."""
+    if has_own_async():
+        return importlib.import_module(f"{_PACKAGE}.strategies.async_utils").AsyncCallsQueue()
+    return importlib.import_module(f"{NVRX}.core").AsyncCallsQueue(persistent=False)
 
 
 def _import_without_triton() -> Any:

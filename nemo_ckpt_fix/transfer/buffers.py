@@ -51,7 +51,7 @@ class Pool:
 
     def _reset(self) -> None:
         # A child must not reuse slabs: they are the very memory that its parent will reuse.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal's handler may save.
         self._free: list[Slab] = []
         self._largest = 0
 

@@ -47,7 +47,7 @@ class WriteJob:
         self, folder: str, files: dict[str, list[Segment]], opener: Callable[[str], Any]
     ) -> None:
         self.slot = Slot()
-        self._folder, self._files, self._opener = folder, files, opener
+        self.folder, self._files, self._opener = folder, files, opener
         self._set_up()
 
     def _set_up(self) -> None:
@@ -60,10 +60,10 @@ class WriteJob:
         self._thread_count = buffers.ring_size()
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.slot, self._folder, self._files, self._opener
+        return self.slot, self.folder, self._files, self._opener
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.slot, self._folder, self._files, self._opener = state
+        self.slot, self.folder, self._files, self._opener = state
         self._set_up()
 
     def snapshot(self) -> None:
@@ -125,7 +125,7 @@ class WriteJob:
         if self.running and (thread := self._awaited()):
             thread.join(seconds)
         if self.running and time.monotonic() - self._progress_at > stall:
-            self._stop(TimeoutError(f"nothing written to {self._folder!r} for {stall:g} s"))
+            self._stop(TimeoutError(f"nothing written to {self.folder!r} for {stall:g} s"))
 
     def finish(self, stall: float) -> None:
         while self.running:
@@ -175,7 +175,7 @@ class WriteJob:
 
     def _plan(self, names: list[str]) -> deque[_Task]:
         """Each file's segments in order, so that a thread only ever waits for a running one."""
-        self._open = [DataFile(self._folder, name, self._opener) for name in names]
+        self._open = [DataFile(self.folder, name, self._opener) for name in names]
         columns = []
         for file in self._open:
             writes = batches(self._files[file.name])

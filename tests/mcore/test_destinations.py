@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from rig import caught, faults, kinds, launch, mcore, run, values
@@ -219,7 +221,7 @@ def test_remote_destination(tmp_path, mode):
     outcomes = launch(remote, env={"MSC_CONFIG": config})
     assert values(outcomes) == [4, 4]
     assert "without staging or retries: remote storage cannot rename" in outcomes[0].log
-    assert reload(bucket / "ckpt") == 4
+    assert reload(bucket / "ckpt", env={"MSC_CONFIG": config}) == 4
 
 
 @modes
@@ -244,3 +246,43 @@ def test_zarr_format(tmp_path):
     values(outcomes)
     assert "without staging or retries: the zarr format" in outcomes[0].log
     assert reload(tmp_path) == 4
+
+
+@pytest.mark.parametrize("at", [".metadata.tmp", "metadata.json"])
+def test_what_a_killed_save_left_makes_room_for_the_next(tmp_path, at):
+    def on_a_small_disk(path):
+        def step(verb, where):
+            # After the caller has written, so that a file which is overwritten counts once.
+            if verb == "fsync" and used(path) > room:
+                raise faults.os_error("ENOSPC")
+
+        faults.on_storage(path, step)
+        save(state(2), path)
+
+    def used(path):
+        total = 0
+        for folder, _, names in os.walk(path):
+            for name in filter(lambda name: name.endswith(".distcp"), names):
+                total += os.path.getsize(f"{folder}/{name}")
+        return total
+
+    stock, patched = folders(tmp_path, "stock", "patched")
+    assert "died" in kinds(launch(killed_at("create", at, patched)))
+    room = 1.5 * used(patched)
+    if MINOR >= 12:  # Earlier releases refuse a directory that is not empty.
+        shutil.copytree(patched, stock, dirs_exist_ok=True)
+        values(on_stock(lambda _: on_a_small_disk(stock), hang_after=20))
+        assert reload(stock) == 2
+    run(lambda _: on_a_small_disk(patched))
+    assert (reload(patched), leftovers(patched)) == (2, [])
+
+
+def test_torchs_own_checkpoint_has_no_marker_and_outlives_a_failed_save(tmp_path):
+    def fail(rank):
+        torch.distributed.checkpoint.save({"w": torch.ones(3)}, checkpoint_id=tmp_path)
+        faults.fail(tmp_path, "create", "metadata.json", "ENOSPC")
+        assert "No space left" in str(caught(save, state(2), tmp_path))
+        torch.distributed.checkpoint.load(into := {"w": torch.zeros(3)}, checkpoint_id=tmp_path)
+        return into["w"].tolist()
+
+    assert run(fail) == [[1, 1, 1]] * 2

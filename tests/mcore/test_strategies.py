@@ -1,6 +1,7 @@
 """Cached plans, the fully parallel wrappers, other tools' changes, and what goes on the wire."""
 
 import functools
+import importlib.util
 import os
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
-from rig import kinds, launch, mcore, run, values
+from nemo_ckpt_fix.fixes import catalog
+from rig import caught, kinds, launch, mcore, run, values
 from rig.mcore import MODES, dc, folders, loaded_step, on_stock, reload, save, state
 
 modes = pytest.mark.parametrize("mode", MODES)
@@ -22,6 +24,38 @@ def test_every_fix_for_megatron_fits():
     assert run(states, world=1, settings={"strict": 1}) == [("applied", "applied")]
 
 
+#: The releases that have each module or target which others lack. A misspelt one is in none.
+ONLY_IN = {
+    "megatron.core.dist_checkpointing.strategies.filesystem_async": range(7, 20),
+    "megatron.core.dist_checkpointing.strategies.async_utils": range(7, 20),
+    "megatron.core.dist_checkpointing.strategies.state_dict_saver": range(7, 20),
+    "megatron.core.dist_checkpointing.strategies.common": range(8, 99),
+    "load_sharded_metadata?": range(8, 99),
+    "_get_filesystem_writer?": range(20, 99),
+    "_get_write_results_queue?": range(8, 17),
+    "get_write_results_queue?": range(17, 99),
+    "AsyncCallsQueue.warmup_persistent_caller?": range(17, 99),
+}
+
+
+def test_the_catalog_names_what_this_release_has():
+    for patch in catalog.PATCHES:
+        nvrx = patch.module.startswith("nvidia") and mcore.HAS_NVRX
+        if not nvrx and not patch.module.startswith("megatron"):
+            continue
+        if mcore.MINOR not in ONLY_IN.get(patch.module, range(99)):
+            assert importlib.util.find_spec(patch.module) is None
+            continue
+        module = importlib.import_module(patch.module)
+        for target in patch.targets:
+            expected = mcore.MINOR in ONLY_IN.get(target, range(99))
+            if target.endswith("storage_meta?"):
+                expected = torch.__version__ >= "2.4"
+            path = target.rstrip("?").split(".")
+            found = functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
+            assert found is not None or not expected, (patch.module, target)
+
+
 @modes
 @pytest.mark.skipif(not mcore.CACHES_PLANS, reason="this release caches no plans")
 def test_a_key_is_added_after_the_plan_was_cached(tmp_path, mode):
@@ -31,7 +65,7 @@ def test_a_key_is_added_after_the_plan_was_cached(tmp_path, mode):
             save(state(step, tensors=3 + (step > 3)), path, mode, sharded_strategy=strategy)
 
     stock, patched = folders(tmp_path, "stock", "patched")
-    if mode == "sync":
+    if mode == "sync" and mcore.OWN_ASYNC:  # Later sync saves ignore the cache.
         outcomes = on_stock(lambda _: grow(stock, mode), hang_after=20)
         assert "raised" in kinds(outcomes) or reload(stock / "4", tensors=4) != 4
     run(lambda _: grow(patched, mode))
@@ -97,13 +131,17 @@ def test_another_tools_wrappers_on_the_same_functions(tmp_path, theirs):
 
         setattr(owner, name, wrapper)
 
+    inner = dc.strategies.torch.TorchDistSaveShardedStrategy, "save"
+    if mcore.OWN_ASYNC:
+        inner = mcore.filesystem_async.FileSystemWriterAsync, "prepare_write_data"
+
     def coexist(rank):
         calls, records = [], []
         if theirs == "second":
             nemo_ckpt_fix.install()
         wrap(dc, "save", calls)
         wrap(dc, "load", calls)
-        wrap(mcore.filesystem_async.FileSystemWriterAsync, "prepare_write_data", calls)
+        wrap(*inner, calls)
         nemo_ckpt_fix.install()
         nemo_ckpt_fix.on_save(records.append)
         ours, stock = folders(tmp_path, "ours", "stock")
@@ -114,20 +152,22 @@ def test_another_tools_wrappers_on_the_same_functions(tmp_path, theirs):
         save(state(3), stock)
         return loaded_step(ours), loaded_step(stock), len(records), calls
 
-    calls = ["save", "prepare_write_data"] * 3 + ["load"] * 2
+    calls = ["save", inner[1]] * 3 + ["load"] * 2
     assert run(coexist, patched=False) == [(2, 3, 2, calls)] * 2
 
 
-@pytest.mark.parametrize("override", ["finish", "write_preloaded_data"])
+@pytest.mark.parametrize("override", ["prepare_local_plan", "write_preloaded_data"])
 def test_a_subclass_of_the_writer(tmp_path, override):
+    writes = override == "write_preloaded_data"
+
     def with_subclass(rank):
         base = mcore.filesystem_async.FileSystemWriterAsync
 
-        def finish(self, *args, **kwargs):
+        def plan(self, *args, **kwargs):
             (tmp_path / "called").touch()
-            return base.finish(self, *args, **kwargs)
+            return base.prepare_local_plan(self, *args, **kwargs)
 
-        own = finish if override == "finish" else staticmethod(base.write_preloaded_data)
+        own = staticmethod(base.write_preloaded_data) if writes else plan
         subclass = type("Theirs", (base,), {override: own})
         dc.strategies.torch.FileSystemWriterAsync = mcore.filesystem_async.FileSystemWriterAsync = (
             subclass
@@ -137,8 +177,8 @@ def test_a_subclass_of_the_writer(tmp_path, override):
 
     outcomes = launch(with_subclass)
     values(outcomes)
-    assert (tmp_path / "called").exists() == (override == "finish")
-    assert ("Theirs has its own write_preloaded" in outcomes[0].log) == (override != "finish")
+    assert (tmp_path / "called").exists() == (not writes)
+    assert ("Theirs has its own write_preloaded" in outcomes[0].log) == writes
     assert reload(tmp_path / "ckpt") == 1
 
 
@@ -169,3 +209,43 @@ def test_every_kind_of_value_reloads_with_stock_on_another_world_size(tmp_path, 
     run(lambda _: save(shard(tensors()), tmp_path, mode), settings={"files": 2})
     assert len(list(tmp_path.glob("*.distcp"))) == 4
     assert run(compare, world=3, patched=False) == [True] * 3
+
+
+@modes
+@pytest.mark.skipif(not mcore.CACHES_PLANS, reason="this release caches no plans")
+def test_cached_plans_are_used(tmp_path, mode):
+    def count_plans(rank):
+        planner, made = dc.strategies.torch.MCoreSavePlanner, []
+        create = planner.create_global_plan
+        planner.create_global_plan = lambda *args: made.append(step) or create(*args)
+        strategy = mcore.fully_parallel.FullyParallelSaveStrategyWrapper(
+            mcore.strategy(cached_metadata=True), None, True
+        )
+        for step in range(1, 6):
+            save(state(step), tmp_path, mode, sharded_strategy=strategy)
+        return max(made, default=0)
+
+    assert run(count_plans)[0] in (1, 2)
+    assert reload(tmp_path) == 5
+
+
+def test_a_rollback_that_raises_hides_no_error_and_leaves_no_peer_waiting(tmp_path):
+    class Stubborn(type(mcore.strategy())):
+        def __setattr__(self, name, value):
+            if name in vars(self) and vars(self).get("frozen"):
+                raise AttributeError(f"{name} is read-only")
+            super().__setattr__(name, value)
+
+    def fail(rank):
+        save(state(1), tmp_path)
+        strategy, sharded = Stubborn("torch_dist", 1), state(2)
+        strategy.frozen, strategy.cached_local_plan = False, None
+        strategy.frozen = rank == 1
+        sharded["w0"] = mcore.ShardedTensor.from_rank_offsets("w0", sharded["w0"].data, (0, 0, 2))
+        error = caught(save, sharded, tmp_path, sharded_strategy=strategy)
+        found = loaded_step(tmp_path), mcore.leftovers(tmp_path)
+        save(state(3), tmp_path)
+        return type(error).__name__, "Invalid" in str(error), found
+
+    assert run(fail, hang_after=5) == [("CheckpointError", True, (1, []))] * 2
+    assert reload(tmp_path) == 3

@@ -22,18 +22,19 @@ if importlib.util.find_spec("megatron") is None:
 dc = shims.import_megatron()
 model = importlib.import_module("nemo_ckpt_fix.testing.model")
 state, loaded_step = model.state, model.loaded_step
-async_utils = dc.strategies.async_utils
-filesystem_async = dc.strategies.filesystem_async
 fully_parallel = importlib.import_module(f"{dc.__name__}.strategies.fully_parallel")
 ShardedTensor, CheckpointingException = dc.ShardedTensor, dc.core.CheckpointingException
 
 MINOR = importlib.import_module("megatron.core.package_info").MINOR
 HAS_STRATEGY_CHOICE = "async_strategy" in inspect.signature(dc.save).parameters
-HAS_NVRX = HAS_STRATEGY_CHOICE and importlib.util.find_spec("nvidia_resiliency_ext") is not None
+OWN_ASYNC = shims.has_own_async()
+HAS_NVRX = MINOR >= 17 and importlib.util.find_spec("nvidia_resiliency_ext") is not None
 if HAS_NVRX:
-    nvrx = importlib.import_module("nvidia_resiliency_ext.checkpointing.async_ckpt.core")
-    importlib.import_module(f"{nvrx.__package__}.filesystem_async")
-    importlib.import_module(f"{nvrx.__package__}.state_dict_saver")
+    nvrx = importlib.import_module(f"{shims.NVRX}.core")
+    nvrx_writer = importlib.import_module(f"{shims.NVRX}.filesystem_async")
+    importlib.import_module(f"{shims.NVRX}.state_dict_saver")
+async_utils = dc.strategies.async_utils if OWN_ASYNC else nvrx
+filesystem_async = dc.strategies.filesystem_async if OWN_ASYNC else nvrx_writer
 
 _SAVE_OPTIONS = inspect.signature(dc.strategies.torch.TorchDistSaveShardedStrategy).parameters
 CACHES_PLANS = "cached_metadata" in _SAVE_OPTIONS
@@ -46,8 +47,8 @@ MSC = importlib.util.find_spec("multistorageclient") and getattr(
 if MSC:
     MSC.disable()
 needs_msc = pytest.mark.skipif(not MSC, reason="needs multi-storage-client and a release using it")
-#: Ways to save asynchronously: Megatron's forking caller, its persistent worker, and nvrx.
-CALLERS = ["temporal"] + ["persistent"] * (MINOR >= 12) + ["nvrx"] * HAS_NVRX
+#: Ways to save asynchronously: a forking caller, Megatron's persistent worker, and nvrx's.
+CALLERS = ["temporal"] + ["persistent"] * (12 <= MINOR <= 19) + ["nvrx"] * HAS_NVRX
 #: The newest default, which is what most users of this release get.
 DEFAULT = "nvrx" if HAS_NVRX else "temporal"
 MODES = ["sync", DEFAULT]
@@ -57,7 +58,9 @@ LARGE = {"tensors": 6, "size": 1_000_000}
 def new_queue(caller=DEFAULT):
     if caller == "nvrx":
         return nvrx.AsyncCallsQueue()
-    return async_utils.AsyncCallsQueue(**({"persistent": True} if caller == "persistent" else {}))
+    if caller == "persistent":
+        return async_utils.AsyncCallsQueue(persistent=True)
+    return shims.forking_queue()
 
 
 def request(sharded, path, caller=DEFAULT, **options):
@@ -104,10 +107,10 @@ def write_checkpoint(path, step, **shape):
     run(lambda rank: save(state(step, **shape), path))
 
 
-def reload(path, world=2, patched=False, **shape):
+def reload(path, world=2, patched=False, env=None, **shape):
     """The step that a new job, stock by default, finds whole; "mixed"; or "unreadable"."""
     outcomes = launch(
-        lambda _: loaded_step(path, **shape), world=world, patched=patched, hang_after=20
+        lambda _: loaded_step(path, **shape), world=world, patched=patched, env=env, hang_after=20
     )
     if any(each.kind != "returned" for each in outcomes):
         return "unreadable"

@@ -14,9 +14,8 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
-from megatron.core.dist_checkpointing.strategies import async_utils
 
-from ...testing import model, ranks
+from ...testing import model, ranks, shims
 
 
 @dataclass
@@ -42,14 +41,14 @@ def _daemonic(rank: int, folder: Path) -> None:
 
 
 def _overlapping(rank: int, folder: Path) -> None:
-    queue = async_utils.AsyncCallsQueue()
+    queue = shims.forking_queue()
     _save_async(model.state(1, 8, 2_000_000), folder / "a", queue)
     _save_async(model.state(2), folder / "b", queue)
     queue.maybe_finalize_async_calls(blocking=True)
 
 
 def _same_directory(rank: int, folder: Path) -> None:
-    queue = async_utils.AsyncCallsQueue()
+    queue = shims.forking_queue()
     _save_async(model.state(1, 8, 2_000_000), folder / "b", queue)
     _save(2, folder / "b")
     queue.maybe_finalize_async_calls(blocking=True)
@@ -74,7 +73,7 @@ def _writer_killed(rank: int, folder: Path) -> None:
 
     if rank == 1:
         os.register_at_fork(after_in_child=kill)
-    queue = async_utils.AsyncCallsQueue()
+    queue = shims.forking_queue()
     _save_async(model.state(2), folder / "b", queue)
     queue.maybe_finalize_async_calls(blocking=True)
 

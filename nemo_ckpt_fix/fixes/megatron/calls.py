@@ -2,16 +2,10 @@
 
 import copy
 import functools
-import gc
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from ...errors import CheckpointError
-
-_local = threading.local()
 
 
 @functools.cache
@@ -31,43 +25,6 @@ def error_class() -> type[CheckpointError]:
 
 def _rebuild(message: str, ranks: tuple[int, ...]) -> CheckpointError:
     return error_class()(message, ranks)
-
-
-def outermost_only(wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    """For a function bound in two modules, where we may be on both sides of another tool."""
-
-    @functools.wraps(wrapper)
-    def guarded(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(_local, wrapper.__name__, False):
-            return wrapped(*args, **kwargs)
-        setattr(_local, wrapper.__name__, True)
-        try:
-            with collector_paused():
-                return wrapper(wrapped, instance, args, kwargs)
-        finally:
-            setattr(_local, wrapper.__name__, False)
-
-    return guarded
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Planning makes so many objects that the cycle collector would take much of its time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-def is_remote(path: object) -> bool:
-    return "://" in str(path)
-
-
-def shown(path: Any) -> str:
-    return repr(str(path) if is_remote(path) else os.fspath(path))
 
 
 def fresh_copy(state: Any, change: Callable[[Any], None] | None = None) -> Any:
@@ -95,9 +52,37 @@ def fresh_copy(state: Any, change: Callable[[Any], None] | None = None) -> Any:
     return walk(state)
 
 
+def restorer(state: Any) -> Callable[[], None]:
+    """A function that puts the containers and Sharded* objects back as they are now.
+
+    For a load, whose caller looks for the results in the very objects that it gave.
+    """
+    from megatron.core.dist_checkpointing.mapping import ShardedBase
+
+    saved: list[tuple[Any, Any]] = []
+
+    def walk(node: Any) -> None:
+        if isinstance(node, ShardedBase):
+            saved.append((vars(node), dict(vars(node))))
+        elif isinstance(node, dict | list):
+            saved.append((node, copy.copy(node)))
+            for value in node.values() if isinstance(node, dict) else node:
+                walk(value)
+
+    def restore() -> None:
+        for node, content in saved:
+            node.clear()
+            (node.update if isinstance(node, dict) else node.extend)(content)
+
+    walk(state)
+    return restore
+
+
 def layers(strategy: Any) -> list[Any]:
     """A strategy and those that it wraps."""
-    return [] if strategy is None else [strategy, *layers(getattr(strategy, "base_strategy", None))]
+    if not hasattr(strategy, "__dict__"):  # None, or the name and version of a format.
+        return []
+    return [strategy, *layers(getattr(strategy, "base_strategy", None))]
 
 
 def subgroups(strategy: Any) -> list[Any]:

@@ -1,26 +1,21 @@
-"""dist_checkpointing.load(): in lock-step, over the host, and past a commit that was cut short."""
+"""dist_checkpointing.load() and its siblings: one checkpoint, in lock-step, over the host."""
 
-from pathlib import Path
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
 
-from ... import log
+from ...checkpoint.calls import collector_paused, shown
+from ...checkpoint.load import Fingerprint, read_alone, unchanged
 from ...distributed.attempt import Attempt
 from ...distributed.lockstep import ALONE, LockStep
-from ...errors import CheckpointError
 from ...patching import gates
-from ...storage import commit
 from . import calls, plans
 
 
 def gate(module: ModuleType) -> None:
     gates.need_parameters(module.load, "sharded_state_dict checkpoint_dir sharded_strategy")
-
-
-def package_gate(package: ModuleType) -> None:
-    gate(package)
 
 
 def config_gate(module: ModuleType) -> None:
@@ -29,40 +24,56 @@ def config_gate(module: ModuleType) -> None:
 
 def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Every way of opening a checkpoint asks this first."""
-    config = wrapped(*args, **kwargs)
+    # A commit may take the marker away between upstream's look for it and its open().
+    with suppress(FileNotFoundError):
+        if (config := wrapped(*args, **kwargs)) is not None:
+            return config
     path = gates.only_argument(args, kwargs)
-    if config is not None or not path or calls.is_remote(path):
-        return config
-    try:
-        commit.recover(Path(path), defer=log.rank() != 0)
-    except CheckpointError as error:
-        raise calls.error_class()(str(error)) from error.__cause__
-    except OSError:
-        return None  # It cannot be listed, so upstream's answer stands.
-    return wrapped(*args, **kwargs)
+    return read_alone(path, lambda _: wrapped(*args, **kwargs), calls.error_class())
 
 
-@calls.outermost_only
-def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    if not dist.is_initialized():
+def read(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """The functions that read a part of a checkpoint, and need no other rank."""
+    path = gates.bind(wrapped, args, kwargs).arguments.get("checkpoint_dir")
+
+    def once(found: Fingerprint) -> Any:
+        plans.forget_index_unless(found)
         return wrapped(*args, **kwargs)
-    call = gates.bind(wrapped, args, kwargs)
-    given = dict(call.arguments)
-    strategy = given["sharded_strategy"]
+
+    return read_alone(path, once, calls.error_class())
+
+
+def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    given = gates.bind(wrapped, args, kwargs).arguments
+    path, strategy = given["checkpoint_dir"], given["sharded_strategy"]
+    state = given["sharded_state_dict"]
+    restore = calls.restorer(state)
+
+    def once(found: Fingerprint) -> Any:
+        restore()
+        plans.forget_index_unless(found)
+        return wrapped(*args, **kwargs)
 
     def body(attempt: Attempt) -> Any:
-        state = call.arguments["sharded_state_dict"] = calls.fresh_copy(given["sharded_state_dict"])
-        plans.forget_if_stale(strategy, state, attempt)
-        return wrapped(*call.args, **call.kwargs)
+        with unchanged(path) as found:
+            # No rank reads before all have looked, so all have seen the same checkpoint.
+            attempt.round("load")
+            restore()
+            plans.forget_if_stale(strategy, state, attempt)
+            plans.forget_index_unless(found)
+            return wrapped(*args, **kwargs)
 
-    return LockStep(
-        f"loading {calls.shown(given['checkpoint_dir'])}",
-        given.get("process_group") if _is_collective(given) else ALONE,
-        calls.subgroups(strategy),
-        retry=True,
-        rollback=lambda: plans.forget(strategy),
-        error=calls.error_class(),
-    ).run(body)
+    if not dist.is_initialized():
+        return read_alone(path, once, calls.error_class())
+    with collector_paused():
+        return LockStep(
+            f"loading {shown(path)}",
+            given.get("process_group") if _is_collective(given) else ALONE,
+            calls.subgroups(strategy),
+            retry=True,
+            rollback=lambda: plans.forget(strategy),
+            error=calls.error_class(),
+        ).run(body)
 
 
 def _is_collective(given: dict[str, Any]) -> bool:

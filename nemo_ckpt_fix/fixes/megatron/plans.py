@@ -4,6 +4,7 @@ The caches also decide which collectives run, so they are forgotten on all ranks
 """
 
 import operator
+import sys
 import weakref
 from typing import Any
 
@@ -24,6 +25,13 @@ _FIELDS = (
     "replica_id", "prepend_axis_num", "flattened_range",
 )  # fmt: skip
 
+_CACHING_READERS = (
+    "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader",
+    "nvidia_resiliency_ext.checkpointing.async_ckpt.cached_metadata_filesystem_reader",
+)
+
+#: The checkpoint that was read last.
+_index_of: object = None
 #: For each layer of a strategy, what its caches were made from. Callers may keep one layer and
 #: make the other anew for each save.
 _planned_for: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
@@ -32,9 +40,19 @@ _planned_for: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictiona
 def forget(strategy: Any) -> None:
     for layer in layers(strategy):
         for name, empty in _CACHES.items():
-            if hasattr(layer, name):
+            if name in vars(layer):  # A wrapper's property only shows its base's.
                 setattr(layer, name, empty)
         _planned_for.pop(layer, None)
+
+
+def forget_index_unless(checkpoint: object) -> None:
+    """Upstream caches an index by its path alone, for the life of the process."""
+    global _index_of
+    if checkpoint != _index_of:
+        for name in _CACHING_READERS:
+            reader = getattr(sys.modules.get(name), "CachedMetadataFileSystemReader", None)
+            getattr(reader, "clear_metadata_cache", lambda: None)()
+        _index_of = checkpoint
 
 
 def forget_if_stale(strategy: Any, state: Any, attempt: Attempt) -> None:

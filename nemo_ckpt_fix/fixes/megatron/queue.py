@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ...checkpoint import writers
 from ...distributed.attempt import current
 from ...distributed.lockstep import LockStep
 from ...patching import gates
@@ -36,13 +37,13 @@ class ThreadCaller:
     def is_current_async_call_done(self, blocking: bool = False, no_dist: bool = False) -> bool:
         if no_dist:
             if blocking:
-                self.job.finish(writer.stall_limit())
+                self.job.finish(writers.stall_limit())
             return not self.job.running
         attempt = current()
         if attempt is not None:
-            return writer.all_ended([self.job], attempt, blocking=blocking)
+            return writers.all_ended(self.job, attempt, blocking=blocking)
         polling = LockStep("waiting for an async save", error=error_class())
-        return polling.run(lambda own: writer.all_ended([self.job], own, blocking=blocking))
+        return polling.run(lambda own: writers.all_ended(self.job, own, blocking=blocking))
 
 
 def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
@@ -50,7 +51,7 @@ def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> 
     job = next((each for each in request.async_fn_args if isinstance(each, WriteJob)), None)
     if job is None:
         return wrapped(request)
-    if writer.current_order().blocking:
+    if writer.is_awaited(job):
         # From 0.8 to 0.14 a sync save passes through a global queue. A failed attempt would leave
         # its request there on some ranks, and the queue's count of calls out of step.
         return request.execute_sync()

@@ -2,20 +2,21 @@
 
 import dataclasses
 import functools
-import threading
+import importlib
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import wrapt
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
-from ... import settings
-from ...distributed.attempt import Attempt, current
+from ...checkpoint import writers
+from ...checkpoint.calls import is_remote
+from ...checkpoint.transaction import State, Transaction, writing_to
+from ...distributed.attempt import current
 from ...distributed.failures import original
 from ...errors import NotRetryable
 from ...log import logger
@@ -23,7 +24,6 @@ from ...patching import gates
 from ...transfer import segments
 from ...transfer.results import Slot
 from ...transfer.writer import WriteJob, open_new, open_over
-from .calls import is_remote
 
 _WRITING_METHODS = (
     "preload_tensors",
@@ -31,31 +31,6 @@ _WRITING_METHODS = (
     "write_preloaded_data_multiproc",
     "write_preloaded_data_multithread",
 )
-_STALL_WITHOUT_A_GROUP = 1800.0
-_local = threading.local()
-
-
-@dataclasses.dataclass
-class Order:
-    """What save() tells the writers that are made during it, and what it learns from them."""
-
-    #: Training waits until the files are written, so there is no need for a snapshot.
-    blocking: bool = False
-    #: No file of the save exists yet.
-    fresh: bool = False
-    jobs: list[WriteJob] = dataclasses.field(default_factory=list)
-
-    @contextmanager
-    def given(self) -> Iterator[None]:
-        _local.order = self
-        try:
-            yield
-        finally:
-            _local.order = None
-
-
-def current_order() -> Order:
-    return getattr(_local, "order", None) or Order()
 
 
 def gate(module: ModuleType) -> None:
@@ -63,6 +38,12 @@ def gate(module: ModuleType) -> None:
     gates.need_parameters(writer.prepare_write_data, "plan planner")
     gates.need(gates.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__)
     gates.need_parameters(_StorageInfo, "relative_path offset length")
+
+
+def has_taken_over(module: str) -> bool:
+    """Whether that module's writer starts no process."""
+    writer = importlib.import_module(module).FileSystemWriterAsync
+    return isinstance(vars(writer)["prepare_write_data"], wrapt.FunctionWrapper)
 
 
 def results_queue(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Slot:
@@ -78,14 +59,27 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
     # With no items, upstream sets its attributes without copying a tensor or starting a Manager.
     wrapped(dataclasses.replace(plan, items=[]), planner)
 
-    order = current_order()
-    folder = str(getattr(writer, "checkpoint_dir", writer.path))
-    opener = _open_remote if is_remote(folder) else open_new if order.fresh else open_over
-    job = WriteJob(folder, _files(writer, plan, planner), opener)
-    order.jobs.append(job)
-    if not order.blocking:
+    folder = getattr(writer, "checkpoint_dir", writer.path)
+    job, transaction = plan_job(folder, writer, plan, planner)
+    if not (transaction and transaction.blocking):
         job.snapshot()
     writer._nemo_ckpt_fix = job, [item.index for item in plan.items]
+
+
+def plan_job(
+    folder: Any, writer: Any, plan: Any, planner: Any
+) -> tuple[WriteJob, Transaction | None]:
+    """A job, and the transaction that it has joined. A caller may also use a writer by itself."""
+    transaction = writing_to(folder)
+    if transaction and transaction.state is not State.OPEN:
+        transaction = None
+    opener = open_new if transaction and transaction.stage else open_over
+    job = WriteJob(
+        str(folder), _files(writer, plan, planner), _open_remote if is_remote(folder) else opener
+    )
+    if transaction:
+        transaction.plan(job)
+    return job, transaction
 
 
 def _plan_and_planner(plan: Any, planner: Any) -> tuple[Any, Any]:
@@ -155,14 +149,19 @@ def retrieve_write_results(wrapped: Any, writer: Any, args: Any, kwargs: Any) ->
     if not hasattr(writer, "_nemo_ckpt_fix"):
         return theirs
     job, indexes = writer._nemo_ckpt_fix
-    job.finish(stall_limit())
     try:
-        locations, _ = job.result()
+        return results(job, indexes)
     except NotRetryable as error:
         if current() is not None:
             raise
         # The form in which torch carries a rank's failure to the coordinator.
         return original(error), traceback.StackSummary()
+
+
+def results(job: WriteJob, indexes: list[Any]) -> list[WriteResult]:
+    job.finish(writers.stall_limit())
+    try:
+        locations, _ = job.result()
     finally:
         job.close()
     return [
@@ -171,43 +170,19 @@ def retrieve_write_results(wrapped: Any, writer: Any, args: Any, kwargs: Any) ->
     ]
 
 
-def stall_limit() -> float:
-    attempt = current()
-    limit = attempt.root.timeout if attempt else settings.current().timeout
-    return limit or _STALL_WITHOUT_A_GROUP
+def is_awaited(job: WriteJob) -> bool:
+    """Whether it is the job of the blocking save that the caller is in."""
+    transaction = writing_to(job.folder)
+    return transaction is not None and transaction.blocking and transaction.job is job
 
 
 def write(job: WriteJob) -> None:
     """A request's async_fn. It blocks, and may be run by any thread or process."""
-    attempt = current()
+    attempt, transaction = current(), writing_to(job.folder)
     if attempt is None:
         job.start()
-        job.finish(stall_limit())
-        return
-    # With cached plans, nothing else keeps a rank from writing while rank 0 still checks.
-    attempt.round("planned")
-    job.start()
-    confirm([job], attempt)
-
-
-def all_ended(jobs: list[WriteJob], attempt: Attempt, *, blocking: bool) -> bool:
-    """Whether every rank has finished writing, or any has failed.
-
-    Short rounds keep a slow writer from looking like a missing rank.
-    """
-    while True:
-        for job in jobs:
-            job.wait(min(0.5, attempt.root.timeout / 8) if blocking else 0, attempt.root.timeout)
-        own = any(job.running for job in jobs), any(job.failed for job in jobs)
-        running, failed = attempt.round("writing", own, lambda a, b: (a[0] or b[0], a[1] or b[1]))
-        if failed or not running or not blocking:
-            return bool(failed or not running)
-
-
-def confirm(jobs: list[WriteJob], attempt: Attempt) -> None:
-    """Return once every rank's files are on storage."""
-    all_ended(jobs, attempt, blocking=True)
-    for job in jobs:
-        if not job.running:
-            job.result()
-    attempt.round("written")
+        job.finish(writers.stall_limit())
+    elif transaction and is_awaited(job):
+        transaction.write(attempt)
+    else:
+        writers.run(job, attempt)

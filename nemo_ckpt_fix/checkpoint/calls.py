@@ -1,0 +1,27 @@
+"""What a save and a load have in common."""
+
+import gc
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes so many objects that the cycle collector would take much of its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def is_remote(path: object) -> bool:
+    return "://" in str(path)
+
+
+def shown(path: Any) -> str:
+    return repr(str(path) if is_remote(path) else os.fspath(path))

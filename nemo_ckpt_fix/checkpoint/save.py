@@ -1,0 +1,114 @@
+"""A call to save: its transactions, one for each attempt, and the record of the one that lasts."""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from .. import metrics
+from ..distributed.attempt import Attempt
+from ..distributed.lockstep import LockStep
+from ..errors import CheckpointError
+from ..log import logger
+from .calls import collector_paused, shown
+from .transaction import State, Transaction
+
+T = TypeVar("T")
+
+
+@dataclass
+class Save:
+    path: Any
+    blocking: bool
+    #: Why it cannot be staged, or "".
+    unstaged: str = ""
+    always_stage: bool = False
+    #: What the names of some shards begin with.
+    hint: str = ""
+    #: Smaller groups on which upstream also makes collectives.
+    subgroups: Iterable[Any] = ()
+    #: Makes upstream forget what it cached in an attempt that failed.
+    reset: Callable[[], object] = lambda: None
+    error: type[CheckpointError] = CheckpointError
+    transaction: Transaction = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.transaction = Transaction(self.path, blocking=self.blocking)
+        self._what = f"saving {shown(self.path)}"
+        self._began = time.monotonic()
+        self._pause, self._retries, self._transport = 0.0, 0, ""
+
+    def run(self, upstream: Callable[[Transaction, Attempt], T]) -> T:
+        """`upstream` plans and, if the save is blocking, writes. If not, finalize() ends it."""
+
+        def body(attempt: Attempt) -> T:
+            self._retries = attempt.number
+            transaction = self.transaction = Transaction(self.path, blocking=self.blocking)
+            with transaction.entered():
+                if self.unstaged:
+                    attempt.round("save")
+                    if attempt.root.index == 0:
+                        text = "%s without staging or retries: %s"
+                        logger.warning(text, self._what, self.unstaged)
+                else:
+                    transaction.begin(attempt, always_stage=self.always_stage, hint=self.hint)
+                result = upstream(transaction, attempt)
+                transaction.flush()
+                if self.blocking:
+                    transaction.commit(attempt)
+                else:
+                    transaction.detach()
+            return result
+
+        # Without a stage, what an attempt wrote cannot be told from what was there.
+        return self._in_lock_step(body, subgroups=self.subgroups, retry=not self.unstaged)
+
+    def finalize(self, finalizers: Iterable[Callable[[], object]]) -> None:
+        """`finalizers` are upstream's, which write the index and the marker."""
+        transaction = self.transaction
+
+        def write_index(attempt: Attempt) -> None:
+            self._retries += attempt.number > 0
+            for finalizer in finalizers:
+                finalizer()
+            transaction.flush()
+
+        def body(attempt: Attempt) -> None:
+            with transaction.entered():
+                transaction.rejoin(attempt)
+                if transaction.state is State.SUPERSEDED:
+                    attempt.round("stopped")
+                    transaction.clean_up()
+                    if attempt.root.index == 0:
+                        logger.info("%s: a later save has already replaced it", self._what)
+                else:
+                    LockStep(self._what, retry=True, error=self.error).run(write_index)
+                    transaction.commit(attempt)
+
+        self._in_lock_step(body)
+
+    def _in_lock_step(self, body: Callable[[Attempt], T], **options: Any) -> T:
+        def noting_transport(attempt: Attempt) -> T:
+            self._transport = attempt.root.transport
+            return body(attempt)
+
+        def roll_back() -> None:
+            self.transaction.abort()
+            self.reset()
+
+        began = time.monotonic()
+        with collector_paused():
+            result = LockStep(
+                self._what, rollback=roll_back, clean_up=lambda: self.transaction.clean_up(),
+                error=self.error, **options,
+            ).run(noting_transport)  # fmt: skip
+        now, transaction = time.monotonic(), self.transaction
+        self._pause += now - began
+        if transaction.state is State.COMMITTED:
+            metrics.publish(
+                metrics.SaveRecord(
+                    str(self.path), transaction.bytes, self._pause, now - self._began,
+                    self._retries + transaction.rewrites, self._transport,
+                )
+            )  # fmt: skip
+        return result

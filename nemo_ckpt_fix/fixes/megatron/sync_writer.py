@@ -1,0 +1,60 @@
+"""From megatron-core 0.20 a sync save uses torch's own writer. A WriteJob takes its place."""
+
+import functools
+import sys
+from types import ModuleType
+from typing import Any
+
+from torch.futures import Future
+
+from ...checkpoint import transaction
+from ...distributed.attempt import current
+from ...distributed.failures import original
+from ...patching import gates
+from . import writer as async_writer
+
+_STRATEGIES = "megatron.core.dist_checkpointing.strategies.torch"
+_NVRX_WRITER = "nvidia_resiliency_ext.checkpointing.async_ckpt.filesystem_async"
+
+
+def gate(module: ModuleType) -> None:
+    gates.need_parameters(module.TorchDistSaveShardedStrategy.save, "checkpoint_dir")
+    if hasattr(module, "_get_filesystem_writer"):
+        gates.need_parameters(module._get_filesystem_writer, "checkpoint_dir")
+        gates.need_parameters(module.FileSystemWriter.write_data, "plan planner")
+
+
+def get_filesystem_writer(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    writer = wrapped(*args, **kwargs)
+    folder = gates.bind(wrapped, args, kwargs).arguments["checkpoint_dir"]
+    writer.write_data = functools.partial(_write_data, folder, writer)
+    return writer
+
+
+def _write_data(folder: Any, writer: Any, plan: Any, planner: Any) -> Future[Any]:
+    done: Future[Any] = Future()
+    try:
+        job, _ = async_writer.plan_job(folder, writer, plan, planner)
+        async_writer.write(job)
+        done.set_result(async_writer.results(job, [item.index for item in plan.items]))
+    except Exception as error:
+        # torch pickles whatever is raised here, which loses the cause and our markings.
+        if attempt := current():
+            attempt.fail(error)
+        raise original(error) from None
+    return done
+
+
+def strategy_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
+    """torch's save plans anew each time. Cached plans are only to be had by way of nvrx."""
+    module = sys.modules[_STRATEGIES]
+    if (
+        hasattr(module, "_get_filesystem_writer")
+        and getattr(module, "HAVE_NVRX", False)
+        and strategy.use_cached_ckpt_structure
+        and strategy.separation_hint is None  # Stock refuses it.
+        and transaction.current()
+        and async_writer.has_taken_over(_NVRX_WRITER)
+    ):
+        return strategy.async_save(*args, **kwargs).execute_sync()
+    return wrapped(*args, **kwargs)

@@ -1,0 +1,57 @@
+"""What release 0.1.0 left behind, made by that release's own code from the history."""
+
+import io
+import itertools
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from rig import ROOT, mcore, python, run
+
+RELEASE = "09529d7"
+KILLED_COMMIT = """
+import os, shutil, sys
+from pathlib import Path
+from nemo_ckpt_fix.storage import commit
+
+stage = commit.begin(Path({path!r}), [], always_stage=False)
+shutil.copytree({new!r}, stage.new, dirs_exist_ok=True)
+renames = []
+def kill(event, arguments):
+    if event == "os.rename" and len(renames.append(0) or renames) == {rename}:
+        os._exit(9)
+sys.addaudithook(kill)
+stage.commit([])
+"""
+
+
+@pytest.fixture
+def released(tmp_path):
+    command = ["git", "-C", ROOT, "archive", RELEASE, "nemo_ckpt_fix"]
+    archive = subprocess.run(command, capture_output=True, check=False)
+    if archive.returncode:
+        pytest.skip("needs the git history")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(tmp_path / "released")
+    return tmp_path / "released"
+
+
+def test_a_commit_that_was_killed_at_any_rename_opens_whole(tmp_path, released):
+    old, new = mcore.folders(tmp_path, "old", "new")
+    run(lambda _: mcore.save(mcore.state(1), old), settings={"files": 2})
+    mcore.write_checkpoint(new, 2)
+    paths = []
+    for rename in itertools.count(1):
+        path = shutil.copytree(old, tmp_path / str(rename))
+        done = python(KILLED_COMMIT.format(path=str(path), new=str(new), rename=rename), released)
+        if done.returncode != 9:
+            break
+        paths.append(path)
+    assert done.returncode == 0, done.stderr
+    assert [mcore.is_complete(path) for path in paths] == [True] * 2 + [False] * (len(paths) - 2)
+    expected = [1, 1] + [2] * (len(paths) - 2)
+    assert len(paths) > 10
+    assert run(lambda _: list(map(mcore.loaded_step, paths))) == [expected] * 2
+    assert run(lambda _: list(map(mcore.loaded_step, paths)), patched=False) == [expected] * 2

@@ -1,0 +1,47 @@
+"""Imports run down the layers, and every name in the catalog exists."""
+
+import ast
+import importlib
+import importlib.util
+
+import pytest
+
+from nemo_ckpt_fix.fixes import catalog
+from rig import ROOT
+
+LAYERS = (
+    "cli", "testing", "fixes", "patching", "checkpoint", "distributed", "transfer", "storage",
+    "format",
+)  # fmt: skip
+UPSTREAM = {"megatron", "apex", "nemo", "nvidia_resiliency_ext"}
+
+
+def imported_by(layer):
+    found = set()
+    for path in (ROOT / "nemo_ckpt_fix" / layer).rglob("*.py"):
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found |= {each.name for each in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                source = importlib.util.resolve_name(
+                    "." * node.level + (node.module or ""), package
+                )
+                found |= {f"{source}.{each.name}" for each in node.names}
+    return {name.removeprefix("nemo_ckpt_fix.").partition(".")[0] for name in found}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_imports_none_above_it(layer):
+    forbidden = set(LAYERS[: LAYERS.index(layer)])
+    forbidden |= UPSTREAM if "fixes" in forbidden else set()
+    forbidden |= {"torch"} if layer in ("patching", "storage", "format") else set()
+    forbidden |= {"transfer", "storage", "format"} if layer == "distributed" else set()
+    assert imported_by(layer) and not imported_by(layer) & forbidden
+
+
+@pytest.mark.parametrize("patch", catalog.PATCHES, ids=lambda patch: patch.module[-24:])
+def test_a_patch_names_a_gate_and_wrappers_that_exist(patch):
+    adapter = importlib.import_module(patch.adapter)
+    assert patch.fix in catalog.FIXES
+    assert all(callable(getattr(adapter, name)) for name in (patch.gate, *patch.targets.values()))
