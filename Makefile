@@ -13,13 +13,19 @@ STACKS = $(PY) tests/stacks.py
 DEMO_STACK = 0.11
 SOAK_STACK ?= 0.16
 
-.PHONY: demo test lint soak bench matrix nemo
+.PHONY: demo test unit explore lint soak bench matrix nemo
 
 demo: $(BASE)
 	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
 
 test: $(TOOLS)
 	$(STACKS) ci -- $(ARGS)
+
+unit: $(TOOLS)
+	$(PY) -m pytest -q tests/unit $(ARGS)
+
+explore: $(TOOLS)
+	EXPLORE_ALL=1 $(PY) -m pytest -q -s tests/unit/test_interleavings.py $(ARGS)
 
 lint: $(TOOLS)
 	$(PY) -m ruff check .

@@ -5,15 +5,17 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from nemo_ckpt_fix.fixes.megatron import calls, destination, writer
+from nemo_ckpt_fix.checkpoint import writers
+from nemo_ckpt_fix.checkpoint.transaction import Transaction
+from nemo_ckpt_fix.fixes.megatron import calls, writer
 from nemo_ckpt_fix.transfer.writer import WriteJob
 
 #: Our parts of a save. None of them calls another, and the rest of the time is upstream's.
 OURS = {
     "prepare": [(calls, "fresh_copy"), (writer, "_files")],
     "snapshot": [(WriteJob, "snapshot")],
-    "write": [(WriteJob, "start"), (writer, "confirm")],
-    "commit": [(destination.Claim, name) for name in ("__init__", "flush", "commit")],
+    "write": [(WriteJob, "start"), (writers, "confirm")],
+    "commit": [(Transaction, name) for name in ("begin", "flush", "commit")],
 }
 
 

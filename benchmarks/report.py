@@ -35,7 +35,7 @@ def _contenders(results, shape):
     return {
         label.format(release): results[release][name][shape]
         for name, label in LABELS.items()
-        for release in ("0.16", "0.19")
+        for release in ("0.16", "0.21")
         if shape in results.get(release, {}).get(name, {})
     }
 
@@ -51,7 +51,7 @@ def _saves(results, shape):
 
     def best(prefix, column):
         plain = [
-            found.get(f"{prefix} {release}", {}) for release in ("0.16", "0.19", "0.19 with nvrx")
+            found.get(f"{prefix} {release}", {}) for release in ("0.16", "0.21", "0.21 with nvrx")
         ]
         return min((each[column] for each in plain if column in each), default=None)
 

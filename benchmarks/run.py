@@ -19,7 +19,7 @@ GPU = torch.cuda.is_available()
 #: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
 PARTS = {
     "0.16": ("0.16", "saves.py", ["patched", "limit", "stock", "dcp", "tenfold"]),
-    "0.19": ("0.19", "saves.py", ["patched", "stock", *["nvrx"] * GPU]),
+    "0.21": ("0.21", "saves.py", ["patched", "stock", *["nvrx"] * GPU]),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),
 }

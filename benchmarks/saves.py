@@ -55,7 +55,7 @@ def sharded(values):
 class Megatron:
     def __init__(self, name, options):
         self.options, self.nvrx = options, name == "nvrx"
-        self.queue = dc.strategies.async_utils.AsyncCallsQueue()
+        self.queue = shims.forking_queue()
         if self.nvrx:
             from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue
 

@@ -2,7 +2,8 @@
 
     torchrun --nproc-per-node 2 examples/train_gpt.py RUN_DIR [--tensor-parallel 2]
 
-Written for megatron-core 0.16 with Apex. The first import is all that it does differently.
+Written for megatron-core 0.21, with nvidia-resiliency-ext and Apex. The first import is all that
+it does differently.
 """
 
 import nemo_ckpt_fix  # noqa: F401
@@ -15,7 +16,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
 from megatron.core.dist_checkpointing.strategies.fully_parallel import (
     FullyParallelLoadStrategyWrapper,
     FullyParallelSaveStrategyWrapper,
@@ -34,6 +34,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
+from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue
 
 VOCABULARY, LENGTH, BATCH = 512, 64, 8
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 from ..errors import GateError
@@ -25,6 +25,12 @@ def innermost(function: Any) -> Any:
 
 def _is_catch_all(function: Any) -> bool:
     return inspect.isfunction(function) and bool(function.__code__.co_flags & inspect.CO_VARARGS)
+
+
+def is_defined_in(function: Any, module: ModuleType) -> bool:
+    """Whether it is that module's own code, and no wrapper that merely carries its name."""
+    source = getattr(getattr(function, "__code__", None), "co_filename", None)
+    return source == module.__file__ and not hasattr(function, "__wrapped__")
 
 
 def words(function: Any) -> set[str]:

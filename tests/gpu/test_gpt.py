@@ -12,8 +12,8 @@ from nemo_ckpt_fix.storage.verify import verify
 from rig import ROOT, kinds, launch, mcore, run
 from rig.adam import needs_apex
 
-needs_0_16 = pytest.mark.skipif(mcore.MINOR != 16, reason="the example is for megatron-core 0.16")
-pytestmark = [pytest.mark.gpu, needs_apex, needs_0_16]
+needs_0_21 = pytest.mark.skipif(mcore.MINOR != 21, reason="the example is for megatron-core 0.21")
+pytestmark = [pytest.mark.gpu, needs_apex, needs_0_21]
 
 
 def test_a_killed_run_resumes_with_the_same_losses_and_in_another_layout(tmp_path):

@@ -17,9 +17,12 @@ writers = pytest.mark.parametrize("disable", ["", "filesystem_async"])
 
 
 @writers
-def test_one_of_a_ranks_threads_hits_a_size_limit(tmp_path, disable):
+@mcore.with_and_without_nvrx
+def test_one_of_a_ranks_threads_hits_a_size_limit(tmp_path, disable, nvrx):
     def one_large_tensor(rank, path):
         mcore.fork_the_manager()
+        if not nvrx:
+            mcore.without_nvrx()
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         if rank == 1:
             resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, resource.RLIM_INFINITY))
@@ -70,8 +73,11 @@ def test_a_file_is_shorter_than_its_writer_said(tmp_path, disable, replacing):
 
 
 @modes
-def test_our_writer_writes_and_rewrites_only_the_file_that_failed(tmp_path, mode):
+@mcore.with_and_without_nvrx
+def test_our_writer_writes_and_rewrites_only_the_file_that_failed(tmp_path, mode, nvrx):
     def flaky(rank):
+        if mode == "sync" and not nvrx:
+            mcore.without_nvrx()
         records, created = [], []
         nemo_ckpt_fix.on_save(records.append)
         faults.on_storage(tmp_path, lambda verb, path: verb == "create" and created.append(path))
@@ -86,8 +92,15 @@ def test_our_writer_writes_and_rewrites_only_the_file_that_failed(tmp_path, mode
 
 
 @modes
-def test_a_finished_checkpoint_holds_nothing_of_ours(tmp_path, mode):
-    run(lambda _: [save(state(step), tmp_path, mode) for step in (1, 2)])
+@mcore.with_and_without_nvrx
+def test_a_finished_checkpoint_holds_nothing_of_ours(tmp_path, mode, nvrx):
+    def twice(rank):
+        if mode == "sync" and not nvrx:
+            mcore.without_nvrx()
+        for step in (1, 2):
+            save(state(step), tmp_path, mode)
+
+    run(twice)
     for path in tmp_path.iterdir():
         assert b".nemo_ckpt_fix" not in path.name.encode() + path.read_bytes(), path
     assert reload(tmp_path) == 2

@@ -98,9 +98,13 @@ def at_every_round(call, check, spared=()):
     return rounds
 
 
-@pytest.mark.parametrize("kind", ["plain", "cached", "fully parallel"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "cached", "fully parallel", *["no nvrx"] * (MINOR >= 20)]
+)
 def test_a_sync_save_fails_at_every_round(tmp_path, kind):
     def sweep(rank):
+        if kind == "no nvrx":
+            mcore.without_nvrx()
         cached = {"cached_metadata": True} if kind != "plain" and mcore.CACHES_PLANS else {}
         strategy = mcore.strategy(**cached)
         if kind == "fully parallel":

@@ -4,10 +4,25 @@ import pytest
 
 from rig import command, output
 
+#: What stock megatron-core 0.16 must be seen to do, so that a broken scene is not taken for it.
+STOCK = {
+    "Save from a daemonic worker process": "daemonic processes are not allowed to have children",
+    "Two async saves in flight": "reports success, but",
+    "Save to a directory still being saved": "reports success, but",
+    "One rank hits a file size limit; save again": "CheckpointException",
+    "Forked children are killed (injected)": "rank 0 hangs; rank 1 hangs",
+    "One rank's allocation fails once (injected)": "rank 0 hangs; rank 1 raised RuntimeError: NCCL",
+}
 
-def test_stock_fails_every_scene_and_patched_none():
+
+def test_stock_fails_each_scene_in_its_own_way_and_patched_none():
     pytest.importorskip("megatron")
-    scenes = json.loads(output(command("demo", "--json")))["scenes"]
-    assert len(scenes) >= 6
-    assert {scene["patched"] for scene in scenes} == {"saved; reloads with the right values"}
-    assert all(scene["stock"] != scene["patched"] for scene in scenes), scenes
+    report = json.loads(output(command("demo", "--json")))
+    if not report["megatron_core"].startswith("0.16."):
+        pytest.skip("stock's failures differ with the release")
+    scenes = {scene["failure"]: scene for scene in report["scenes"]}
+    assert {scene["patched"] for scene in scenes.values()} == {
+        "saved; reloads with the right values"
+    }
+    for title, words in STOCK.items():
+        assert words in scenes[title]["stock"], scenes[title]

@@ -1,5 +1,6 @@
 """The three ways to load the package, each in a fresh interpreter outside the checkout."""
 
+import ctypes
 import json
 import shutil
 import site
@@ -111,16 +112,26 @@ def test_it_installs_from_a_git_url(tmp_path):
     assert output(done) == "True False"
 
 
+def obey_permissions():
+    """Root writes whatever the mode says, unless its next program loses that capability."""
+    drop_from_bounding_set, override_permissions = 24, 1
+    ctypes.CDLL(None).prctl(drop_from_bounding_set, override_permissions, 0, 0, 0)
+
+
 def test_a_read_only_copy_runs_the_sitecustomize_that_it_hides(tmp_path):
     for name in ("patches", "nemo_ckpt_fix"):
         shutil.copytree(ROOT / name, tmp_path / "mount" / name, ignore=lambda *_: ["__pycache__"])
     (tmp_path / "sitecustomize.py").write_text("print('theirs')")
     call("chmod", "-R", "a-w", tmp_path / "mount")
     ours = tmp_path / "mount/patches"
-    code = "import sys, nemo_ckpt_fix; print(nemo_ckpt_fix.__file__, sys.path[1], sep='\\n')"
-    lines = output(python(code, ours, ours, tmp_path)).splitlines()
+    code = f"""
+    import os, sys, nemo_ckpt_fix
+    print(nemo_ckpt_fix.__file__, sys.path[1], os.access({str(ours)!r}, os.W_OK), sep="\\n")
+    """
+    lines = output(python(code, ours, ours, tmp_path, prepare=obey_permissions)).splitlines()
     call("chmod", "-R", "u+w", tmp_path / "mount")
-    assert lines == ["theirs", str(tmp_path / "mount/nemo_ckpt_fix/__init__.py"), str(ours)]
+    assert lines == ["theirs", str(ours.parent / "nemo_ckpt_fix/__init__.py"), str(ours), "False"]
+    assert not list(ours.parent.rglob("__pycache__"))
 
 
 def test_without_wrapt_a_job_is_warned_and_in_strict_mode_stopped(tmp_path):

@@ -71,10 +71,10 @@ def inherited_path():
     return [ROOT, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
 
 
-def python(code, *path, executable=sys.executable, **variables):
+def python(code, *path, executable=sys.executable, prepare=None, **variables):
     return subprocess.run(
         [executable, "-c", textwrap.dedent(code)], env=clean_environment(*path, **variables),
-        cwd="/", capture_output=True, text=True, timeout=180, check=False,
+        cwd="/", capture_output=True, text=True, timeout=180, check=False, preexec_fn=prepare,
     )  # fmt: skip
 
 

@@ -52,6 +52,8 @@ CALLERS = ["temporal"] + ["persistent"] * (12 <= MINOR <= 19) + ["nvrx"] * HAS_N
 #: The newest default, which is what most users of this release get.
 DEFAULT = "nvrx" if HAS_NVRX else "temporal"
 MODES = ["sync", DEFAULT]
+#: For a test of sync saves, where they may take either of two ways.
+with_and_without_nvrx = pytest.mark.parametrize("nvrx", [True] if OWN_ASYNC else [True, False])
 LARGE = {"tensors": 6, "size": 1_000_000}
 
 
@@ -77,6 +79,11 @@ def save(sharded, path, mode="sync", **options):
     queue = new_queue(mode)
     queue.schedule_async_request(request(sharded, path, mode, **options))
     queue.maybe_finalize_async_calls(blocking=True)
+
+
+def without_nvrx():
+    """From 0.20, a sync save then goes through torch's."""
+    dc.strategies.torch.HAVE_NVRX = False
 
 
 def strategy(**options):

@@ -70,8 +70,9 @@ def loader(system):
     """As checkpoint/load.py reads: between two looks at the marker."""
     try:
         before = system.stat(HERE / MARKER)
-        read = {(HERE / name).read_bytes() for name in (MARKER, ".metadata")}
-        return "error" if system.stat(HERE / MARKER) != before else len(read) == 1
+        first = (HERE / MARKER).read_bytes()
+        second = (HERE / ".metadata").read_bytes()
+        return "error" if system.stat(HERE / MARKER) != before else first == second
     except OSError:
         return "error"
 

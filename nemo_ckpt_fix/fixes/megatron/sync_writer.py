@@ -46,15 +46,19 @@ def _write_data(folder: Any, writer: Any, plan: Any, planner: Any) -> Future[Any
 
 
 def strategy_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
-    """torch's save plans anew each time. Cached plans are only to be had by way of nvrx."""
+    """Go by way of nvrx where it is there, as earlier releases went by way of their async save.
+
+    torch's save caches no plan, logs for each tensor, and sends the whole index to every rank.
+    """
     module = sys.modules[_STRATEGIES]
     if (
         hasattr(module, "_get_filesystem_writer")
         and getattr(module, "HAVE_NVRX", False)
-        and strategy.use_cached_ckpt_structure
-        and strategy.separation_hint is None  # Stock refuses it.
         and transaction.current()
+        and strategy.separation_hint is None  # Stock refuses it.
+        and gates.is_defined_in(wrapped, module)  # Or another tool's wrapper would be skipped.
         and async_writer.has_taken_over(_NVRX_WRITER)
     ):
-        return strategy.async_save(*args, **kwargs).execute_sync()
+        request = module.TorchDistSaveShardedStrategy.async_save(strategy, *args, **kwargs)
+        return request.execute_sync()
     return wrapped(*args, **kwargs)

@@ -1,0 +1,324 @@
+"""One lane of the soak: a job that saves through its faults, a reader, and the verdict."""
+
+import fcntl
+import gc
+import json
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import threading
+import time
+from collections import Counter
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import nemo_ckpt_fix
+from rig import faults, launch, mcore, run
+
+KILLS = ("kill one", "kill all")
+#: Seconds that a save may take. Stock's hangs are many, and each costs this long.
+PATIENCE = {True: 60, False: 8}
+
+
+@dataclass(frozen=True)
+class Save:
+    step: int
+    directory: str
+    mode: str
+    fault: str | None
+    victim: int
+    #: How far through the victim's steps the fault comes.
+    position: float
+    #: An async save of the negative step is in flight to the same directory meanwhile.
+    overlaps: bool
+    #: Another job reads the directory meanwhile.
+    watched: bool
+
+
+def plan(seed, count, world, kinds):
+    dice, directory = random.Random(seed), "0"
+    for step in range(1, count + 1):
+        directory = str(step) if dice.random() < 0.25 else directory
+        # Rank 0 does the commit, and so has most of the steps.
+        victim = 0 if dice.random() < 0.6 else dice.randrange(1, world)
+        fault = dice.choice([None, *kinds])
+        mode, position = dice.choice(mcore.MODES), dice.random()
+        company = dice.random() < 0.3, dice.random() < 0.4
+        yield Save(step, directory, mode, fault, victim, position, *company)
+
+
+def state(step):
+    """Loadable on any number of ranks."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    found = {"step": step, "rng": mcore.dc.mapping.ShardedObject("rng", step, (1,), (0,), rank)}
+    for name in "abc":
+        values = torch.full((1200 // world, 8), float(step))
+        found[name] = mcore.ShardedTensor.from_rank_offsets(name, values, (0, rank, world))
+    return found
+
+
+def found_in(path):
+    if not mcore.dc.check_is_distributed_checkpoint(str(path)):
+        return None
+    try:
+        loaded = mcore.dc.load(state(0), str(path))
+    except BaseException as error:
+        return "replaced" if "was replaced while" in str(error) else "complete but unreadable"
+    steps = {loaded["step"], loaded["rng"]}.union(*(loaded[k].unique().tolist() for k in "abc"))
+    return loaded["step"] if len(steps) == 1 else "mixed"
+
+
+class Lane:
+    def __init__(self, folder, number, saves, world, patched):
+        self.folder, self.number, self.saves = folder, number, saves
+        self.world, self.patched = world, patched
+        self.notes, self.copies, self.work = mcore.folders(folder, "notes", "copies", "work")
+
+    def note(self, name, value):
+        (self.notes / f"part{os.getpid()}").write_text(json.dumps(value))
+        (self.notes / f"part{os.getpid()}").rename(self.notes / name)
+
+    def read(self, name):
+        with suppress(FileNotFoundError):
+            return json.loads((self.notes / name).read_text())
+        return None
+
+    def copy(self, save):
+        with self._turn():
+            self.note("watch", None)
+            shutil.copytree(self.work / save.directory, self.copies / str(save.step))
+
+    @contextmanager
+    def _turn(self):
+        """The reader may be finishing a commit, and a copy is not taken in an instant."""
+        with open(self.folder / "lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def _be_reader(self, rank):
+        seen = {}
+        while (watch := self.read("watch")) != "over":
+            if watch:
+                with self._turn():
+                    if self.read("watch") == watch:
+                        self._look(*watch, seen.setdefault(watch[0], []))
+            time.sleep(0.001 if watch else 0.01)
+        self.note("seen", seen)
+
+    def _look(self, step, directory, seen):
+        path = self.work / directory
+        try:
+            # Mostly the quick question, which is the likelier to meet a commit.
+            quick = len(seen) % 8 and mcore.dc.check_is_distributed_checkpoint(str(path))
+            seen.append("complete" if quick else found_in(path))
+        except Exception as error:
+            seen.append("replaced" if "was replaced while" in str(error) else repr(error))
+
+    def play(self):
+        """Returns the steps at which the job hung."""
+        options = {"world": 1, "patched": self.patched, "deadline": 36000}
+        fork = multiprocessing.get_context("fork")
+        reader = fork.Process(target=run, args=(self._be_reader,), kwargs=options)
+        reader.start()
+        try:
+            return self._play()
+        finally:
+            self.note("watch", "over")
+            reader.join()
+
+    def _play(self):
+        hung, left = set(), self.saves
+        while left:
+            outcomes = launch(
+                lambda rank, left=left: self._be_rank(rank, left),
+                world=self.world, patched=self.patched, deadline=3600, hang_after=90,
+            )  # fmt: skip
+            assert "raised" not in [each.kind for each in outcomes], [each.log for each in outcomes]
+            left = [save for save in left if not self.read(f"{save.step}.copied")]
+            if left:
+                if any(each.kind == "hung" or each.value == -signal.SIGALRM for each in outcomes):
+                    hung.add(left[0].step)
+                shutil.rmtree(self.copies / str(left[0].step), ignore_errors=True)
+                self.copy(left.pop(0))
+        return hung
+
+    def _strategy(self):
+        strategy = mcore.strategy(**{"cached_metadata": True} if mcore.CACHES_PLANS else {})
+        parallel = mcore.fully_parallel.FullyParallelSaveStrategyWrapper
+        return [None, strategy, parallel(strategy, None, True), None][self.number % 4]
+
+    def _be_rank(self, rank, saves):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        if mcore.MSC and self.number % 4 == 3:
+            mcore.MSC.enable()
+        if not self.patched:
+            mcore.fork_the_manager()
+        self.note(f"pid{rank}", os.getpid())
+        dist.barrier()
+        self._armed, self._steps = None, faults.Counter()
+        faults.on_storage(self.work, self._step)
+        faults.on_collectives(self._step)
+        strategy = self._strategy()
+        for save in saves:
+            signal.alarm(PATIENCE[self.patched])
+            if not self._save(rank, save, strategy):
+                signal.alarm(0)
+                return
+        signal.alarm(0)
+
+    def _save(self, rank, save, strategy):
+        """Whether the job can go on."""
+        (path,) = mcore.folders(self.work, save.directory)
+        # Each kind of save has its own number of steps, which is learnt from the last such save.
+        traits = save.mode, save.overlaps, mcore.is_complete(path), _family(save.fault)
+        kind = ".".join(map(str, ("steps", rank, *traits)))
+        self._armed, self._due = save, int(save.position * (self.read(kind) or 12)) + 1
+        self._steps.add(-self._steps.value)
+        if rank == 0 and save.watched:
+            self.note("watch", [save.step, save.directory])
+        outcome = _play_save(save, path, strategy)
+        self._armed = None
+        if not self.read(f"{save.step}.fired"):
+            self.note(kind, self._steps.value)
+        self.note(f"{save.step}.{rank}", [outcome, *(_gauges() if self.patched else ())])
+
+        def killed():
+            return save.fault in KILLS and self.read(f"{save.step}.fired")
+
+        def everyone():
+            return all(self.read(f"{save.step}.{each}") for each in range(self.world))
+
+        faults.wait_for(lambda: killed() or everyone(), 3600)
+        if killed():
+            return False
+        if rank == 0:
+            self.copy(save)
+            self.note(f"{save.step}.copied", True)
+        faults.wait_for(lambda: self.read(f"{save.step}.copied"), 3600)
+        return True
+
+    def _step(self, verb, where):
+        save = self._armed
+        if save and save.watched and verb == "rename":
+            time.sleep(random.random() * 0.004)
+        if save is None or _family(save.fault) not in ("any", "round" if verb == "round" else "io"):
+            return
+        if (
+            self._steps.add() != self._due
+            or not save.fault
+            or save.victim != int(os.environ["RANK"])
+        ):
+            return
+        name = where if verb == "round" else Path(where).suffix or Path(where).name
+        known = verb == "round" or name in (".distcp", ".pt", ".json", ".tmp", ".metadata")
+        self.note(f"{save.step}.fired", f"{verb} {name if known else 'other'}")
+        if save.fault in KILLS:
+            others = range(self.world) if save.fault == "kill all" else ()
+            for rank in [*(each for each in others if each != save.victim), save.victim]:
+                os.killpg(self.read(f"pid{rank}"), signal.SIGKILL)
+        elif verb != "round":
+            raise faults.os_error(save.fault)
+        raise RuntimeError(faults.ALLOCATION if save.fault == "allocation" else "a bug")
+
+    def _load_copies(self, rank):
+        paths = [self.copies / str(save.step) for save in self.saves]
+        by_stock = [found_in(path) for path in paths]
+        if not self.patched:
+            return by_stock, by_stock
+        nemo_ckpt_fix.install()
+        return by_stock, [found_in(path) for path in paths]
+
+    def judge(self, hung):
+        ((by_stock, by_own),) = run(self._load_copies, world=1, patched=False, deadline=3600)
+        counts, points, fatal, whole, details = Counter(), Counter(), Counter(), {}, []
+        looks = self.read("seen")
+        for save, stock_found, found in zip(self.saves, by_stock, by_own, strict=True):
+            said = [(self.read(f"{save.step}.{rank}") or [None])[0] for rank in range(self.world)]
+            point, old = self.read(f"{save.step}.fired"), whole.get(save.directory)
+            whole[save.directory] = found if isinstance(found, int) else None
+            harms = {each for each in (stock_found, found) if isinstance(each, str)}
+            killed = point and save.fault in KILLS
+            whole_ones, seen = {old, save.step, -save.step}, looks.get(str(save.step), [])
+            checks = {
+                "reader misled": set(seen) - whole_ones - {"complete", "replaced"},
+                "hung": save.step in hung,
+                "lost": old is not None and found not in whole_ones,
+                "false success": ("saved" in said and found != save.step)
+                or ("earlier saved" in said and found not in (save.step, -save.step)),
+                "ranks disagree": not killed and len(set(said) - {None}) > 1,
+            }
+            harms |= {name for name, happened in checks.items() if happened}
+            counts.update(["saves", *harms])
+            counts.update({"overlapping": save.overlaps, "looks by a reader": len(seen)})
+            details += [
+                f"lane {self.number}: {save} at {point}: {harms}, {said}, {set(seen)}"
+            ] * bool(harms)
+            if point:
+                points[point] += 1
+                counts["kills" if killed else "errors"] += 1
+            if point and save.fault in ("EIO", "allocation"):
+                counts["transient errors"] += 1
+                counts["transient errors survived"] += set(said) == {"saved"}
+                fatal[f"{point} ({save.mode})"] += set(said) != {"saved"}
+            counts["failed with no fault"] += not point and set(said) != {"saved"}
+        return counts, points, +fatal, details
+
+    def growth(self):
+        """Threads, descriptors and MiB: the last quarter's least, less the second quarter's."""
+        quarter = max(len(self.saves) // 4, 1)
+
+        def least(saves, rank, gauge):
+            return min(self.read(f"{save.step}.{rank}")[gauge] for save in saves)
+
+        early, late = self.saves[quarter : 2 * quarter], self.saves[-quarter:]
+        return [
+            round(max(least(late, r, gauge) - least(early, r, gauge) for r in range(self.world)), 1)
+            for gauge in (1, 2, 3)
+        ]
+
+
+def _play_save(save, path, strategy):
+    queues = []
+
+    def schedule(step):
+        queues.append(mcore.new_queue())
+        request = mcore.request(state(step), path, sharded_strategy=strategy)
+        queues[-1].schedule_async_request(request)
+
+    def later():
+        if save.mode == "sync":
+            mcore.save(state(save.step), path, sharded_strategy=strategy)
+        else:
+            schedule(save.step)
+            queues[-1].maybe_finalize_async_calls(blocking=True)
+
+    def succeeds(call, *arguments):
+        try:
+            call(*arguments)
+        except BaseException:
+            return False
+        return True
+
+    in_flight = save.overlaps and succeeds(schedule, -save.step)
+    saved = succeeds(later)
+    earlier = in_flight and succeeds(queues[0].maybe_finalize_async_calls, True)
+    for queue in queues:
+        queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
+    return "saved" if saved else "earlier saved" if earlier else "raised"
+
+
+def _family(fault):
+    return {"EIO": "io", "ENOSPC": "io", "allocation": "round", "bug": "round"}.get(fault, "any")
+
+
+def _gauges():
+    gc.collect()
+    process = psutil.Process()
+    return threading.active_count(), process.num_fds(), round(process.memory_info().rss / 2**20, 1)
