@@ -7,6 +7,12 @@ from typing import Any, NamedTuple
 from . import unpickler
 from .layout import INDEX
 
+#: An index has several of these for each record, and every save reads its index once.
+_DATACLASSES = (
+    "Metadata", "MetadataIndex", "_StorageInfo", "TensorStorageMetadata", "ChunkStorageMetadata",
+    "WriteItem", "TensorWriteData",
+)  # fmt: skip
+
 
 class Entry(NamedTuple):
     key: str | None
@@ -24,40 +30,29 @@ class Entry(NamedTuple):
 
 def read(folder: Path) -> Iterator[Entry]:
     """A damaged index can raise anything."""
-    with open(folder / INDEX, "rb") as stream:
-        index = unpickler.load(stream).fields
-    places = {
-        (key.fields["fqn"], _sizes(key.fields.get("offset"))): place.fields
-        for key, place in _items(index["storage_data"])
-    }
-    for key, value in _items(index["state_dict_metadata"]):
-        chunks: list[Any] = [(None, None)]
-        dtype = ""
-        if "chunks" in value.fields:
-            parts = (chunk.fields for chunk in value.fields["chunks"])
-            chunks = [(_sizes(each["offsets"]), _sizes(each["sizes"])) for each in parts]
-            properties = value.fields["properties"]
-            dtype = (properties.fields.get("dtype") or properties.state[0]).name.rpartition(".")[2]
-        for at, shape in chunks:
-            if (place := places.get((key, at))) is None:
-                yield Entry(key, at)
-                continue
-            yield Entry(
-                key, at, str(place["relative_path"]), int(place["offset"]), int(place["length"]),
-                shape, dtype, bool(place.get("transform_descriptors")),
-            )  # fmt: skip
+    for key, value, chunk, place in _records(folder):
+        at = chunk and chunk.offsets
+        if place is None:
+            yield Entry(key, at)
+            continue
+        yield Entry(
+            key, at, str(place.relative_path), int(place.offset), int(place.length),
+            chunk and tuple(chunk.sizes), _dtype(value.properties) if chunk else "",
+            bool(getattr(place, "transform_descriptors", None)),
+        )  # fmt: skip
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
     """The least size that each file must have for every record to lie within it."""
     sizes: dict[str, int] = {}
-    for entry in read(folder):
-        if not entry.file:
+    for key, _, chunk, place in _records(folder):
+        if place is None:
             raise ValueError(
-                f"the index lists {entry.key!r}, but no file holds its part at"
-                f" {entry.at or 'all'}: a writer has failed without saying so"
+                f"the index lists {key!r}, but no file holds its part at"
+                f" {chunk.offsets if chunk else 'all'}: a writer has failed without saying so"
             )
-        sizes[entry.file] = max(sizes.get(entry.file, 0), entry.offset + entry.length)
+        if (end := place.offset + place.length) > sizes.get(place.relative_path, -1):
+            sizes[place.relative_path] = end
     return sizes
 
 
@@ -66,9 +61,20 @@ def holds_common_state(entries: Iterable[Entry]) -> bool:
     return any((entry.key or "").startswith("common_state/") for entry in entries)
 
 
+def _records(folder: Path) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Each record's key, what the index says of that key, its chunk if any, and its place."""
+    with open(folder / INDEX, "rb") as stream:
+        index = unpickler.load(stream, _DATACLASSES)
+    places = {(k.fqn, getattr(k, "offset", None)): v for k, v in _items(index.storage_data)}
+    for key, value in _items(index.state_dict_metadata):
+        for chunk in getattr(value, "chunks", (None,)):
+            yield key, value, chunk, places.get((key, chunk and chunk.offsets))
+
+
 def _items(mapping: Any) -> Any:
     return (mapping.entries or {} if isinstance(mapping, unpickler.Stub) else mapping).items()
 
 
-def _sizes(value: Any) -> tuple[int, ...] | None:
-    return None if value is None else tuple(value.args[0])
+def _dtype(properties: Any) -> str:
+    state = properties.state
+    return str((state["dtype"] if isinstance(state, dict) else state[0]).name).rpartition(".")[2]

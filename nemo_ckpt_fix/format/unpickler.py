@@ -1,9 +1,7 @@
 """A restricted unpickler: nothing that a pickle names is imported or called."""
 
-import functools
 import pickle
-from collections.abc import Mapping
-from types import MappingProxyType
+from collections.abc import Collection
 from typing import IO, Any
 
 
@@ -13,25 +11,17 @@ class Stub:
     name = ""
     args: tuple[Any, ...] = ()
     state: Any = None
-    #: Its attributes.
-    fields: Mapping[str, Any] = MappingProxyType({})
     #: Its items, if it is a subclass of dict.
     entries: dict[Any, Any] | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Stub":
-        self = object.__new__(cls)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.args = args
-        return self
 
     def __call__(self, *args: Any) -> "Stub":
         return Stub(*args)
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
-        if type(state) is dict:
-            self.fields = state
-        elif type(state) is tuple:  # A class with slots has its attributes in a pair.
-            self.fields = {k: v for part in state if type(part) is dict for k, v in part.items()}
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.entries is None:
@@ -43,17 +33,21 @@ class Stub:
 
 
 class _Restricted(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes]) -> None:
+    def __init__(self, stream: IO[bytes], plain: Collection[str]) -> None:
         super().__init__(stream)
-        # Classes of its own, because a pickle can set attributes on whatever it is given.
-        self._class = functools.cache(lambda name: type("Stub", (Stub,), {"name": name}))
+        self._plain = plain
+        self._classes: dict[str, type] = {"torch.Size": tuple}
 
     def find_class(self, module: str, name: str) -> type:
-        return self._class(f"{module}.{name}")
+        if (path := f"{module}.{name}") not in self._classes:
+            # Classes of its own, because a pickle can set attributes on whatever it is given.
+            self._classes[path] = type(name, () if name in self._plain else (Stub,), {"name": path})
+        return self._classes[path]
 
     def persistent_load(self, identity: Any) -> Any:
         return identity
 
 
-def load(stream: IO[bytes]) -> Any:
-    return _Restricted(stream).load()
+def load(stream: IO[bytes], plain: Collection[str] = ()) -> Any:
+    """Objects of the `plain` classes get their attributes as usual, which runs no Python code."""
+    return _Restricted(stream, plain).load()

@@ -10,6 +10,7 @@ import inspect
 import os
 import sys
 import typing
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -37,7 +38,10 @@ def import_megatron() -> Any:
     # Asking CUDA itself whether it is there would keep forked ranks from using it.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
-        package = importlib.import_module(_PACKAGE)
+        # 0.21 asks which GPU this is, to tune kernels that no test runs. That would start CUDA too.
+        unknown = SimpleNamespace(name="", major=0, minor=0)
+        with mock.patch.object(torch.cuda, "get_device_properties", lambda *_: unknown):
+            package = importlib.import_module(_PACKAGE)
     except (ImportError, AttributeError, NameError):
         if importlib.util.find_spec("triton") or not importlib.util.find_spec("megatron"):
             raise

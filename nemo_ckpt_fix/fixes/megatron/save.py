@@ -54,8 +54,12 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         )
         call.arguments.update(sharded_state_dict=state, checkpoint_dir=transaction.folder)
         plans.forget_if_stale(strategy, state, attempt)
-        with _raced_check_retried():
-            return wrapped(*call.args, **call.kwargs)
+        try:
+            with _raced_check_retried():
+                return wrapped(*call.args, **call.kwargs)
+        finally:
+            # Freed now, the copy is not there for the cycle collector to walk when it resumes.
+            call.arguments["sharded_state_dict"] = None
 
     hints = (getattr(layer, "separation_hint", None) for layer in calls.layers(strategy))
     whole = Save(
