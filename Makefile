@@ -12,8 +12,9 @@ STACKS = $(PY) tests/stacks.py
 # The newest NeMo container of the reports has this megatron-core.
 DEMO_STACK = 0.11
 SOAK_STACK ?= 0.16
+PROGRAMS ?= 200
 
-.PHONY: demo test unit explore lint soak bench matrix nemo
+.PHONY: demo test unit explore differential lint soak bench matrix nemo platforms
 
 demo: $(BASE)
 	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
@@ -27,6 +28,9 @@ unit: $(TOOLS)
 explore: $(TOOLS)
 	EXPLORE_ALL=1 $(PY) -m pytest -q -s tests/unit/test_interleavings.py $(ARGS)
 
+differential: $(TOOLS)
+	DIFFERENTIAL_PROGRAMS=$(PROGRAMS) $(STACKS) 0.11 0.21 -- tests/mcore/test_differential.py -s $(ARGS)
+
 lint: $(TOOLS)
 	$(PY) -m ruff check .
 	$(PY) -m ruff format --check .
@@ -38,7 +42,7 @@ soak: $(TOOLS)
 bench: $(TOOLS)
 	$(PY) benchmarks/run.py $(ARGS)
 
-matrix nemo: $(TOOLS)
+matrix nemo platforms: $(TOOLS)
 	$(STACKS) $@ -- $(ARGS)
 
 .venv/.base:

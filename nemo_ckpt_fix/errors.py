@@ -2,10 +2,11 @@
 
 import errno
 
-#: Lustre and NFS recover from these. A full disk, a quota or a refused permission stays.
-_TRANSIENT = frozenset(
-    {errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ESHUTDOWN}
-)
+#: Lustre, NFS and FUSE mounts recover from these, unlike a full disk or a refused permission.
+_TRANSIENT = frozenset({
+    errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ESHUTDOWN,
+    errno.EFAULT, errno.EOVERFLOW,
+})  # fmt: skip
 
 
 class NemoCkptFixError(Exception):

@@ -29,3 +29,13 @@ def rank() -> int:
         if os.environ.get(name, "").isdigit():
             return int(os.environ[name])
     return 0
+
+
+_warned: set[str] = set()
+
+
+def warn_once(text: str, *details: object) -> None:
+    """Once in a process for each text, whatever the details."""
+    if text not in _warned:
+        _warned.add(text)
+        logger.warning(text, *details)

@@ -45,6 +45,7 @@ BASES = {
     "torch2.3": ("3.10", f"torch==2.3.1 {OLD}"),
     "torch2.6": ("3.12", f"torch==2.6.0 {OLD}"),
     "torch2.14": ("3.11", "torch==2.14.1 numpy"),
+    "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
 }
@@ -64,7 +65,7 @@ def nemo(release, mcore, base="nemo"):
 
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
-WITH_UNIT = "tests/unit tests/mcore"
+WITH_UNIT = "tests/unit tests/mcore tests/product/test_deadlines.py"
 #: What differs most between releases. The whole suite on all four would outlast CI on slow cores.
 SHORT = " ".join(
     f"tests/mcore/test_{name}.py" for name in ("async", "destinations", "no_process", "retries")
@@ -89,6 +90,7 @@ STACKS = {
     "0.19-nvrx0.7": Stack("0.19", extra=(NVRX_7,)),
     "0.20": Stack("0.20", extra=(NVRX_6,)),
     "0.21-torch2.14": Stack("0.21", "torch2.14", (NVRX_7,), WITH_UNIT),
+    "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
@@ -97,7 +99,7 @@ SHORTENED = {f"{name}-short": replace(STACKS[name], tests=SHORT) for name in ("0
 GROUPS = {
     "ci": ["0.16", "0.21", "nemo2.2", *SHORTENED],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
-    "matrix": [name for name in STACKS if not name.startswith("nemo")],
+    "matrix": [name for name in STACKS if name.startswith("0.")],
 }
 STACKS |= SHORTENED
 

@@ -6,16 +6,16 @@ between two looks that find the same marker belongs to one checkpoint.
 
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import log, settings
-from ..distributed.attempt import Aborted
-from ..distributed.channel import ChannelClosed
+from ..distributed.failures import interruption
 from ..errors import CheckpointError, Retryable
 from ..format.layout import MARKER
+from ..stock_errors import combine
 from ..storage import commit
 from .calls import is_remote, shown
 
@@ -52,17 +52,15 @@ def unchanged(path: Any) -> Iterator[Fingerprint]:
     before = fingerprint(path)
     try:
         yield before
-    except (Aborted, ChannelClosed, KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException:  # torch's CheckpointException is no Exception.
-        if fingerprint(path) == before:
+    except BaseException as error:  # torch's CheckpointException is no Exception.
+        if interruption(error, log.rank()) or fingerprint(path) == before:
             raise
         raise Replaced from None
     if fingerprint(path) != before:
         raise Replaced
 
 
-def read_alone(path: Any, read: Callable[[Fingerprint], T], error: type[CheckpointError]) -> T:
+def read_alone(path: Any, read: Callable[[Fingerprint], T], error: Sequence[type]) -> T:
     """For a read that needs no other rank."""
     for retry in itertools.count():
         try:
@@ -70,7 +68,7 @@ def read_alone(path: Any, read: Callable[[Fingerprint], T], error: type[Checkpoi
                 return read(found)
         except Replaced as replaced:
             if retry >= settings.current().retries:
-                raise error(f"reading {shown(path)} failed: {replaced}") from None
+                raise combine(f"reading {shown(path)} failed: {replaced}", (), error) from None
         except CheckpointError as own:
-            raise (own if isinstance(own, error) else error(str(own))) from own.__cause__
+            raise combine(str(own), own.ranks, [own, *error]) from own.__cause__
     raise AssertionError("unreachable")

@@ -1,15 +1,15 @@
 """A call to save: its transactions, one for each attempt, and the record of the one that lasts."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .. import metrics
+from .. import metrics, settings
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
-from ..errors import CheckpointError
-from ..log import logger
+from ..errors import PatchError
+from ..log import logger, warn_once
 from .calls import collector_paused, shown
 from .transaction import State, Transaction
 
@@ -29,7 +29,7 @@ class Save:
     subgroups: Iterable[Any] = ()
     #: Makes upstream forget what it cached in an attempt that failed.
     reset: Callable[[], object] = lambda: None
-    error: type[CheckpointError] = CheckpointError
+    error: Sequence[type] = ()
     transaction: Transaction = field(init=False)
 
     def __post_init__(self) -> None:
@@ -45,23 +45,39 @@ class Save:
             self._retries = attempt.number
             transaction = self.transaction = Transaction(self.path, blocking=self.blocking)
             with transaction.entered():
-                if self.unstaged:
-                    attempt.round("save")
-                    if attempt.root.index == 0:
-                        text = "%s without staging or retries: %s"
-                        logger.warning(text, self._what, self.unstaged)
-                else:
-                    transaction.begin(attempt, always_stage=self.always_stage, hint=self.hint)
+                self._begin(attempt)
                 result = upstream(transaction, attempt)
                 transaction.flush()
-                if self.blocking:
+                if self.blocking or result is None:
                     transaction.commit(attempt)
                 else:
                     transaction.detach()
             return result
 
-        # Without a stage, what an attempt wrote cannot be told from what was there.
-        return self._in_lock_step(body, subgroups=self.subgroups, retry=not self.unstaged)
+        return self._in_lock_step(body, subgroups=self.subgroups, retry=True)
+
+    def _begin(self, attempt: Attempt) -> None:
+        if obstacle := self.unstaged:
+            attempt.round("save")
+        else:
+            obstacle = self.transaction.begin(
+                attempt, always_stage=self.always_stage, hint=self.hint
+            )
+            if obstacle and settings.current().strict:
+                raise PatchError(
+                    "NEMO_CKPT_FIX_STRICT is set, and the destination is not one directory that"
+                    f" all ranks share: {obstacle}"
+                )
+        if not obstacle:
+            return
+        attempt.retry = False  # What an attempt wrote cannot be told from what was there.
+        attempt.round("unstaged")
+        if attempt.root.index == 0:
+            warn_once(
+                "saving as stock does, without staging or retries: %s. A save that fails or is"
+                " killed there can damage the checkpoint that it replaces",
+                obstacle,
+            )
 
     def finalize(self, finalizers: Iterable[Callable[[], object]]) -> None:
         """`finalizers` are upstream's, which write the index and the marker."""

@@ -25,7 +25,7 @@ from ..format import index, layout
 from ..storage import commit, destination, durable
 from ..storage.stage import Stage
 from ..transfer.writer import WriteJob
-from . import writers
+from . import sharing, writers
 
 
 class State(Enum):
@@ -41,7 +41,7 @@ class State(Enum):
     COMMITTED = auto()
     #: It has failed. What it wrote may be deleted.
     ABORTED = auto()
-    #: A later save is committed in its place. Only its stage may be deleted.
+    #: Another save has taken its place. Only its stage may be deleted.
     SUPERSEDED = auto()
 
 
@@ -85,6 +85,8 @@ class Transaction:
         self.stage: Stage | None = None
         #: None if a writer other than ours does the writing.
         self.job: WriteJob | None = None
+        #: Upstream has come as far as the marker. Only the leader knows.
+        self.marked = False
         #: The wrapped functions that this save has come through.
         self.entry_points: list[object] = []
         #: Over all ranks, once committed: bytes written, and files that were written again.
@@ -123,16 +125,25 @@ class Transaction:
             self._running = False
             _current.reset(token)
 
-    def begin(self, attempt: Attempt, *, always_stage: bool = False, hint: str = "") -> None:
-        """Agree on the destination, and on where in it to write."""
-        place = self._destination = _agree(self.path, attempt)
+    def begin(self, attempt: Attempt, *, always_stage: bool = False, hint: str = "") -> str:
+        """Agree on where in the destination to write. Returns why there is no stage, or ""."""
+        attempt.round("save")
+        # Resolved now: the working directory may change before an async save is finalized.
+        place = self._destination = Path(os.path.realpath(self.path))
         self._leads, _begun[self._number] = attempt.root.index == 0, self
-        choice = None
-        if self._leads:
-            in_flight = self._check_free(place)
+        in_flight = self._check_free(place) if self._leads else []
+        obstacle = sharing.obstacle(
+            place, attempt, lambda: destination.clear(place, in_flight, hint)
+        )
+        choice: object = obstacle if self._leads else None
+        if self._leads and not obstacle:
             self.stage = destination.begin(place, in_flight, always_stage=always_stage, hint=hint)
             choice = self.stage.name, self.stage.direct
-        self.stage = Stage(place, *attempt.round("destination", choice))
+        agreed = attempt.round("destination", choice)
+        if isinstance(agreed, str):
+            return agreed
+        self.stage = Stage(place, *agreed)
+        return ""
 
     def _check_free(self, place: Path) -> list[Stage]:
         """Returns the stages of the other saves in flight there."""
@@ -201,6 +212,10 @@ class Transaction:
             self._tally(attempt)
             self.move(State.COMMITTED)
             return
+        if self.job is None and attempt.round("skipped", self._is_untouched(self.stage), max):
+            self._end(State.SUPERSEDED)
+            self.clean_up()
+            return
         if self._leads:
             self._refuse_to_interrupt()
         shards = self._check_index(self.stage, attempt)
@@ -227,6 +242,10 @@ class Transaction:
             committed()
         if late:
             raise NotRetryable from late
+
+    def _is_untouched(self, stage: Stage) -> bool:
+        """Another tool's wrapper may skip the save, or make it somewhere else."""
+        return self._leads and not self.marked and (stage.direct or not os.listdir(stage.new))
 
     def _check_index(self, stage: Stage, attempt: Attempt) -> list[str]:
         """Every record must lie within its file. Returns the files' names, on the leader.
@@ -281,28 +300,6 @@ class Transaction:
         if self._leads and self.stage:
             in_place = self.state is State.ABORTED and self.stage.direct
             destination.discard(self.stage, files_in_place=in_place)
-
-
-def _agree(path: Any, attempt: Attempt) -> Path:
-    """The destination, once all ranks have arrived and named the same one.
-
-    Nodes may mount one directory through different links, or link to it from different places.
-    """
-
-    def merge(first: list[dict[str, int]], second: list[dict[str, int]]) -> list[dict[str, int]]:
-        joined = (
-            a | {k: v for k, v in b.items() if k not in a}
-            for a, b in zip(first, second, strict=True)
-        )
-        return [dict(itertools.islice(each.items(), 4)) for each in joined]
-
-    own = [{spell(path): attempt.root.rank} for spell in (os.path.abspath, os.path.realpath)]
-    absolute, real = attempt.round("save", own, merge)
-    if len(absolute) > 1 and len(real) > 1 and attempt.root.index == 0:
-        names = ", ".join(f"{spelling!r} on rank {rank}" for spelling, rank in absolute.items())
-        raise ValueError(f"the ranks are saving to different places: {names}")
-    # Resolved now: the working directory may change before an async save is finalized.
-    return Path(os.path.realpath(path))
 
 
 def _check_size(path: Path, needed: int) -> None:

@@ -30,8 +30,10 @@ def current() -> "Attempt | None":
 
 
 class Attempt:
-    def __init__(self, group: Any, root: Channel, number: int) -> None:
+    def __init__(self, group: Any, root: Channel, number: int, retry: bool = False) -> None:
         self.root = root
+        #: Whether another attempt may follow a transient error. All ranks change it together.
+        self.retry = retry
         #: 0 for the first try.
         self.number = number
         outer = current()
@@ -44,7 +46,9 @@ class Attempt:
         #: This rank's own.
         self.error: BaseException | None = None
         self._received_on: Channel | None = None
-        self._met_on: set[Channel] = set()
+        #: Whether any round of it has reached all ranks.
+        self.has_met = False
+        self._tried_on: set[Channel] = set()
         self._has_room: dict[tuple[Channel, str], bool] = {}
 
     @contextmanager
@@ -70,9 +74,10 @@ class Attempt:
         channel = channel or self.root
         if self.report is None:
             # A signal's handler starts its call wherever it finds this rank, and its peers.
-            patient = self.outer is not None and channel not in self._met_on
-            self._met_on.add(channel)
+            patient = self.outer is not None and channel not in self._tried_on
+            self._tried_on.add(channel)
             value, report = channel.exchange(step, value, merge, split, patient=patient)
+            self.has_met = True
             if report is None:
                 return value
             self.record(report, channel)
@@ -98,7 +103,7 @@ class Attempt:
         # Each member of a subgroup relays its report, which must not be counted again.
         relayed = replace(self.report, transient=False) if self.report.inside else self.report
         outgoing = relayed if self._received_on else self.report
-        untold = [each for each in self.channels.values() if each is not self._received_on]
+        untold = [each for each in set(self.channels.values()) if each is not self._received_on]
         sides = [each for each in untold if each is not self.root]
         verdict: FailureReport | None = self.report
         with ThreadPoolExecutor(len(sides) + 1, "ckpt-propagate") as pool:

@@ -10,24 +10,34 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
-from queue import SimpleQueue
+from queue import Empty
 from typing import Any, NamedTuple
 
 from .failures import Failure, FailureReport
-from .links import Link
-from .monitor import Monitor, Wait, try_to_start, within
+from .generation import BRIEFLY, Generation, Verdict
+from .links import Link, StoreLink
+from .monitor import Monitor, Wait
+from .threads import Outcome, collect, deliver, try_to_start, within
 
 Merge = Callable[[Any, Any], Any]
 Split = Callable[[Any, range], Any]
 
-#: Links wait this much past the deadline, so that the monitor has named the missing by then.
-_GRACE = 1.0
+#: The caller keeps the deadline, which can move, and closes the link when it has passed.
+_UNTIL_CLOSED = 1e7
 _PAUSE_AFTER_VOID = 0.01
 
 
 class ChannelClosed(BaseException):
     """A peer is dead, late or unlike us. Not an Exception, which upstream might swallow."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
+        self.verdict = verdict
+
+    def __str__(self) -> str:
+        return self.verdict.text
 
 
 class _Message(NamedTuple):
@@ -36,9 +46,6 @@ class _Message(NamedTuple):
     value: Any
     report: FailureReport | None
     patient: bool
-
-
-_Outcome = SimpleQueue[_Message | BaseException]
 
 
 def whichever(first: Any, second: Any) -> Any:
@@ -57,21 +64,25 @@ def subtrees(index: int, size: int) -> list[range]:
 
 class Channel:
     def __init__(
-        self, ranks: Sequence[int], rank: int, timeout: float, link: Link, monitor: Monitor
+        self, ranks: Sequence[int], rank: int, timeout: float, generation: Generation
     ) -> None:
-        self.ranks, self.rank, self.timeout = ranks, rank, timeout
+        self.ranks, self.rank, self.timeout, self.generation = ranks, rank, timeout, generation
         self.index, self.size = ranks.index(rank), len(ranks)
-        self.link, self.monitor = link, monitor
+        self.link: Link = StoreLink(generation.store, self.index)
+        self.monitor = Monitor(generation.store, ranks, rank)
         #: "local" for one rank, "gloo", or "nccl" if only the rounds themselves avoid the GPU.
         self.transport = "local"
-        #: Why the channel is closed, or "".
-        self.closed = ""
+        self.closed: Verdict | None = None
+        #: What the ranks are doing, such as "saving '/a/b'".
+        self.call = ""
         self.rounds = 0
         self.bytes_sent = 0
         #: The device collectives that this group has completed, so their buffers exist.
         self.warm: set[str] = set()
+        #: The channels of smaller groups, by their ranks. They last as long as this one.
+        self.subgroups: dict[tuple[int, ...], Channel] = {}
         self._below = subtrees(self.index, self.size)
-        self._queue: deque[tuple[Callable[[], _Message], _Outcome]] = deque()
+        self._queue: deque[tuple[Callable[[float], _Message], Outcome]] = deque()
         self._turn = threading.Lock()
 
     @property
@@ -98,54 +109,76 @@ class Channel:
                 raise ChannelClosed(self.closed)
             own = _Message(step, value, report, patient and time.monotonic() < give_up)
             try:
-                result = self._interruptibly(partial(self._round, own, merge, split))
+                result = self._await(partial(self._round, own, merge, split), step)
+            except ChannelClosed as error:
+                raise ChannelClosed(self.close(error)) from None
             except BaseException as error:
-                # Half a round cannot be resumed, whatever interrupted it.
-                self.close(str(error) or type(error).__name__)
+                self.close(error)  # Half a round cannot be resumed, whatever interrupted it.
                 raise
             if result.report or result.step is not None:
                 return result.value, result.report
             time.sleep(_PAUSE_AFTER_VOID)
 
-    def _interruptibly(self, round_: Callable[[], _Message]) -> _Message:
-        """Python runs no signal handler while its main thread waits in gloo, and the peers may be
-        in theirs, waiting for this rank to join a save. So the main thread waits for another.
+    def _await(self, round_: Callable[[float], _Message], step: str) -> _Message:
+        """On another thread. Neither gloo nor the store can be interrupted, and the peers may be
+        in a signal's handler, waiting for this rank to run its own.
         """
-        if self.size == 1 or threading.current_thread() is not threading.main_thread():
-            return round_()
-        outcome: _Outcome = SimpleQueue()  # Unlike a Future, it has no lock for a handler to hold.
+        if self.size == 1:
+            return round_(0)
+        outcome, wait = Outcome(), Wait(self.rounds + 1, step, time.monotonic())
         self._queue.append((round_, outcome))
-        if not try_to_start(threading.Thread(target=self._drain, name="ckpt-round", daemon=True)):
-            self._drain()
-        if isinstance(result := outcome.get(), BaseException):
-            raise result
+        if not try_to_start(lambda: self._drain(_UNTIL_CLOSED), "round"):
+            self._drain(self.timeout)
+        try:
+            result: _Message = collect(
+                outcome, lambda: max(wait.since, self.monitor.heard_at) + self.timeout
+            )
+        except Empty:
+            text = f"gave up after {self.timeout:g} s {self.monitor.describe(wait)}"
+            raise ChannelClosed(Verdict(text)) from None
         return result
 
-    def _drain(self) -> None:
+    def _drain(self, limit: float) -> None:
         """In order, so that a handler's round follows the one that it has interrupted."""
         with self._turn:
             while self._queue:
                 round_, outcome = self._queue.popleft()
-                try:
-                    outcome.put(round_())
-                except BaseException as error:
-                    outcome.put(error)
+                deliver(outcome, partial(round_, time.monotonic() + limit))
 
-    def _round(self, message: _Message, merge: Merge, split: Split | None) -> _Message:
+    def _round(
+        self, message: _Message, merge: Merge, split: Split | None, deadline: float
+    ) -> _Message:
         self.rounds += 1
         wait = self.monitor.wait = Wait(self.rounds, str(message.step), time.monotonic())
+
+        def talk(verb: Callable[..., Any], peer: int, *data: bytes) -> Any:
+            try:
+                return verb(peer, *data, deadline)
+            except (RuntimeError, OSError) as error:
+                detail = str(error).strip().partition("\n")[0][:200]
+            text = f"rank {self.ranks[peer]} died or stopped answering at {wait.step!r} ({detail})"
+            raise ChannelClosed(Verdict(text, lost=self.ranks[peer]))
+
+        def send(peer: int, message: _Message) -> None:
+            data = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
+            self.bytes_sent += len(data)
+            talk(self.link.send, peer, data)
+
+        def receive(peer: int) -> _Message:
+            return _Message(*pickle.loads(talk(self.link.receive, peer)))
+
         try:
             for child in self._below:
-                message = self._join(message, self._receive(child[0], wait), child[0], merge)
+                message = self._join(message, receive(child[0]), child[0], merge)
             if self.index:
                 parent = self.index & (self.index - 1)
-                self._send(parent, message, wait)
-                message = self._receive(parent, wait)
+                send(parent, message)
+                message = receive(parent)
             for child in reversed(self._below):
                 if split and message.step is not None and not message.report:
-                    self._send(child[0], message._replace(value=split(message.value, child)), wait)
+                    send(child[0], message._replace(value=split(message.value, child)))
                 else:
-                    self._send(child[0], message, wait)
+                    send(child[0], message)
         finally:
             self.monitor.wait = None
         return message
@@ -162,24 +195,15 @@ class Channel:
         text = f"is at {other.step!r} while rank {self.rank} is at {own.step!r}"
         return _Message(own.step, None, FailureReport((Failure(self.ranks[peer], text),)), patient)
 
-    def close(self, why: str) -> None:
-        if not self.closed:
-            self.closed = why
-            within(3, self.link.close)
-
-    def _send(self, peer: int, message: _Message, wait: Wait) -> None:
-        data = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
-        self.bytes_sent += len(data)
-        self._talk(peer, wait, lambda deadline: self.link.send(peer, data, deadline))
-
-    def _receive(self, peer: int, wait: Wait) -> _Message:
-        data = self._talk(peer, wait, lambda deadline: self.link.receive(peer, deadline))
-        return _Message(*pickle.loads(data))
-
-    def _talk(self, peer: int, wait: Wait, call: Callable[[float], Any]) -> Any:
-        try:
-            return call(wait.since + self.timeout + _GRACE)
-        except (RuntimeError, OSError) as error:
-            detail = str(error).strip().partition("\n")[0][:200]
-        own = f"rank {self.ranks[peer]} died or stopped answering at {wait.step!r} ({detail})"
-        raise ChannelClosed(self.monitor.verdict(wait, own))
+    def close(self, error: BaseException) -> Verdict:
+        """Hang up, so that no peer waits for this rank. Returns what all ranks will say."""
+        own = Verdict(f"rank {self.rank} was interrupted by {type(error).__name__}")
+        own = (error.verdict if isinstance(error, ChannelClosed) else own)._replace(call=self.call)
+        if self.size > 1 and not self.closed:
+            self.closed = own
+            self.closed = self.generation.end(own)
+            with suppress(TimeoutError):
+                within(BRIEFLY, self.link.close)
+            for each in self.subgroups.values():
+                each.close(ChannelClosed(self.closed))
+        return self.closed or own

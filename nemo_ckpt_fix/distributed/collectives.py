@@ -202,6 +202,22 @@ def _goes_on_device(attempt: Attempt, channel: Channel, step: str, call: _Call) 
     return attempt.vote_for_device(step, channel) or call.on_host is None
 
 
+def _on_the_group(call: _Call, wrapped: Any, args: Any, kwargs: Any) -> Any:
+    """During an attempt upstream's flags are made on the host, where NCCL cannot reach them."""
+    flag = args[0] if args else kwargs.get("tensor")
+    if not (isinstance(flag, torch.Tensor) and flag.is_cpu and len(call.tensors) == 1):
+        return wrapped(*args, **kwargs)
+    backend = str(dist.get_backend(call.group))
+    if "nccl" not in backend or "cpu" in backend:
+        return wrapped(*args, **kwargs)
+    moved = flag.cuda()
+    work = wrapped(moved, *args[1:], **{k: v for k, v in kwargs.items() if k != "tensor"})
+    if work is not None:
+        work.wait()
+    flag.copy_(moved)
+    return work
+
+
 def _redirect(
     describe: Callable[..., _Call], wrapped: Any, _: object, args: Any, kwargs: Any
 ) -> Any:
@@ -211,9 +227,9 @@ def _redirect(
     call, step = describe(*args, **kwargs), describe.__name__
     channel = attempt.channel(call.group)
     if channel is None:
-        return wrapped(*args, **kwargs)
+        return _on_the_group(call, wrapped, args, kwargs)
     if _goes_on_device(attempt, channel, step, call):
-        return attempt.on_device(step, channel, lambda: wrapped(*args, **kwargs))
+        return attempt.on_device(step, channel, lambda: _on_the_group(call, wrapped, args, kwargs))
     assert call.on_host is not None
     call.on_host(partial(attempt.round, step, channel=channel), channel)
     return _Finished() if call.async_op else None

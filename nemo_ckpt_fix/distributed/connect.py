@@ -1,8 +1,12 @@
 """Gives each process group its channel: made on first use, and forgotten with the group."""
 
+import ctypes
+import hashlib
 import os
 import time
 import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -10,66 +14,136 @@ from torch.distributed import distributed_c10d
 
 from .. import log, settings
 from ..version import __version__
+from . import network
 from .channel import Channel, ChannelClosed
-from .links import GlooLink, StoreLink
-from .monitor import Monitor, name_ranks
+from .generation import BRIEFLY, Generation, Verdict
+from .links import GlooLink
+from .monitor import name_ranks
+from .threads import within
 
-_DEFAULT_TIMEOUT = 600.0
-#: All ranks have arrived when gloo connects, so only an unreachable interface takes this long.
-_CONNECT_TIMEOUT = 60.0
+#: The longest of torch's defaults.
+_DEFAULT_TIMEOUT = 1800.0
+#: All ranks have arrived when gloo connects, so only an unreachable address takes this long.
+_CONNECT_TIMEOUT = 8.0
 
 _channels: "weakref.WeakKeyDictionary[Any, Channel]" = weakref.WeakKeyDictionary()
 
 Census = dict[tuple[str, str, bool], list[int]]
 
 
-def alone() -> Channel:
+def alone(timeout: float | None = None) -> Channel:
     """A channel of this rank only. Its rounds send nothing."""
-    return _make(None, [log.rank()], settings.current().timeout or _DEFAULT_TIMEOUT)
+    rank, timeout = log.rank(), timeout or settings.current().timeout or _DEFAULT_TIMEOUT
+    return Channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
 
 
 def channel_of(group: Any) -> Channel:
     """The first call for a group, and the first after a break, is a collective."""
-    for destroyed in [each for each in _channels if each not in distributed_c10d._world.pg_map]:
+    known: Any = distributed_c10d._world.pg_map
+    for destroyed in [each for each in _channels if each not in known]:
         del _channels[destroyed]
+    # Read for each call, because Megatron changes it during a run.
+    timeout = settings.current().timeout or _timeout(group if group in known else dist.group.WORLD)
     channel = _channels.get(group)
+    if channel and channel.closed:
+        lost = channel.closed.lost
+        if lost is not None and not channel.generation.has_left(lost):
+            raise ChannelClosed(channel.closed)
     if channel is None or channel.closed:
-        channel = _channels[group] = _open(group)
+        ranks = dist.get_process_group_ranks(group)
+        # Another tool's stand-in for a group has no store of its own.
+        store = known[group if group in known else dist.group.WORLD][1]
+        channel = _channels[group] = _open(ranks, store, timeout)
+    channel.timeout = timeout
     return channel
 
 
-def _make(store: Any, ranks: list[int], timeout: float) -> Channel:
-    rank = log.rank()
-    link = StoreLink(store, ranks.index(rank))
-    return Channel(ranks, rank, timeout, link, Monitor(store, ranks, rank, timeout))
+def subgroup_of(root: Channel, group: Any) -> Channel | None:
+    """None unless this rank is a member, and all of its members are in `root`."""
+    if dist.get_rank(group) < 0:
+        return None
+    ranks = tuple(dist.get_process_group_ranks(group))
+    if ranks not in root.subgroups:
+        if not set(ranks) <= set(root.ranks):
+            return None
+        channel = alone(root.timeout)
+        if len(ranks) > 1:
+            generation = Generation(root.generation.store, _digest(ranks), root.rank)
+            channel = Channel(ranks, root.rank, root.timeout, generation)
+            _set_up(channel, network.host_of(generation.store))
+        root.subgroups[ranks] = channel
+    root.subgroups[ranks].timeout = root.timeout
+    return root.subgroups[ranks]
+
+
+def was_given_up_earlier(channel: Channel, waited: float) -> bool:
+    """After a call's first round has failed: did the peers hang up in a call that this rank missed?
+
+    If so they will open a new channel for this one. If this rank is merely late, they have left.
+    """
+    verdict, patience = channel.closed, channel.timeout / 2
+    if verdict is None or verdict.lost is not None or waited > patience:
+        return False
+    return verdict.call != channel.call or channel.generation.has_successor(min(patience, 10))
+
+
+def _digest(ranks: Sequence[int]) -> str:
+    return hashlib.sha256(repr(tuple(ranks)).encode()).hexdigest()[:16]
 
 
 def _timeout(group: Any) -> float:
-    for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
-        if options is not None:
-            return float(options._timeout.total_seconds())
-    return _DEFAULT_TIMEOUT
+    """torch has no public way to ask."""
+    found = []
+    for device in getattr(group, "_device_types", ()):
+        with suppress(AttributeError, RuntimeError):
+            found.append(group._get_backend(device).options._timeout.total_seconds())
+    return float(max(found, default=_DEFAULT_TIMEOUT))
 
 
-def _open(group: Any) -> Channel:
-    ranks = dist.get_process_group_ranks(group)
-    timeout = settings.current().timeout or _timeout(group)
+def _open(ranks: list[int], store: Any, timeout: float) -> Channel:
     if len(ranks) == 1:
-        return _make(None, ranks, timeout)
-    # torchrun's store outlives both a restart and a destroyed group, so keys need a generation.
-    prefix = f"nemo_ckpt_fix/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-    shared = distributed_c10d._get_process_group_store(group)
+        return alone(timeout)
+    shared, rank = dist.PrefixStore(f"nemo_ckpt_fix/{_digest(ranks)}", store), log.rank()
+    while True:
+        try:
+            generation = within(timeout, lambda: Generation.join(shared, rank))
+        except (RuntimeError, OSError) as error:
+            text = f"the rendezvous store does not answer, so its host died or hangs ({error})"
+            raise ChannelClosed(Verdict(text)) from None
+        channel = Channel(ranks, rank, timeout, generation)
+        try:
+            _set_up(channel, network.host_of(store))
+        except ChannelClosed:
+            if not generation.is_stale():
+                raise
+        else:
+            return channel
+
+
+def _set_up(channel: Channel, store_host: str | None) -> None:
+    named = routed = None
+    if not os.environ.get("GLOO_SOCKET_IFNAME"):
+        with suppress(TimeoutError):  # A name server may not answer.
+            routed = within(BRIEFLY, lambda: network.route_to(store_host))
+            named = within(BRIEFLY, network.named_address)
     try:
-        generation = shared.add(f"{prefix}/opened/{log.rank()}", 1)
-    except RuntimeError as error:
-        raise ChannelClosed(f"the rendezvous store is gone, so its host died ({error})") from None
-    store = dist.PrefixStore(f"{prefix}/{generation}", shared)
-    channel = _make(store, ranks, timeout)
-    with channel.monitor.watching():
-        _compare_settings(channel)
-        _connect_gloo(channel, store)
-    return channel
+        with channel.monitor.watching(channel.timeout):
+            # What an earlier job left in this generation can reach this round, and no later one.
+            channel.exchange("first checkpoint call")
+            _compare_settings(channel)
+            own = routed or named, named is None
+            offered, nameless = channel.exchange(
+                "find a network", own, lambda a, b: (a[0] or b[0], a[1] or b[1])
+            )[0]
+            # The store's host may know itself only by loopback, but has a route to its peers.
+            routed = routed or (offered and network.route_to(offered))
+            addresses = [None] * (not offered or not nameless) + [routed] * bool(offered)
+            if os.environ.get("GLOO_SOCKET_IFNAME"):
+                addresses = [None] * len(addresses)
+            _connect_gloo(channel, addresses)
+    except BaseException as error:
+        channel.close(error)
+        raise
 
 
 def _compare_settings(channel: Channel) -> None:
@@ -78,40 +152,57 @@ def _compare_settings(channel: Channel) -> None:
 
     listed = [("version", __version__, False), *settings.current().listed()]
     own = {(name, repr(value), local): [channel.rank] for name, value, local in listed}
-    census, _ = channel.exchange("first checkpoint call", own, merge)
+    census, _ = channel.exchange("compare settings", own, merge)
     for name, _, local in listed:
         values = [f"{key[1]} on {name_ranks(on)}" for key, on in census.items() if key[0] == name]
         if len(values) == 1:
             continue
         difference = f"ranks differ in {name}: {'; '.join(values)}"
         if not local:
-            raise ChannelClosed(difference)
+            raise ChannelClosed(Verdict(difference))
         if channel.index == 0:
             log.logger.warning("%s", difference)
 
 
-def _connect_gloo(channel: Channel, store: Any) -> None:
+def _connect_gloo(channel: Channel, addresses: list[str | None]) -> None:
+    timeout = min(channel.timeout / 2, _CONNECT_TIMEOUT + channel.size / 100)
+
     def vote(problem: str) -> str | None:
         own = f"rank {channel.rank}: {problem}" if problem else None
         verdict: str | None = channel.exchange("connect gloo", own)[0]
         return verdict
 
-    # Asked first because a rank with no usable interface would leave its peers waiting.
-    problem = vote(GlooLink.probe())
-    if problem is None:
-        timeout = min(channel.timeout / 2, _CONNECT_TIMEOUT)
+    def connect() -> GlooLink:
+        store = dist.PrefixStore(str(number), channel.generation.store)
+        link = GlooLink(store, channel.index, channel.size, timeout, address)
+        link.greet(time.monotonic() + timeout)
+        return link
+
+    for number, address in enumerate(addresses):  # noqa: B007
+        # Asked first because a rank with no usable interface would leave its peers waiting.
+        if problem := vote(GlooLink.probe(address)):
+            continue
         try:
-            link = GlooLink(store, channel.index, channel.size, timeout)
-            link.greet(time.monotonic() + timeout)
-        except RuntimeError as error:
+            with network.kept_from_children():
+                link = within(timeout + 1, connect)
+        except (RuntimeError, OSError) as error:
             problem = str(error).strip().partition("\n")[0]
-        problem = vote(problem or "")
-    if problem is None:
-        channel.link, channel.transport = link, "gloo"
-        return
+        if not (problem := vote(problem or "")):
+            channel.link, channel.transport = link, "gloo"
+            return
     channel.transport = "nccl"
     if channel.index == 0:
         log.logger.warning(
             "gloo cannot connect (%s); checkpoint metadata stays on NCCL, which a full GPU can"
             " stop. Set GLOO_SOCKET_IFNAME to an interface that all nodes share.", problem,
         )  # fmt: skip
+
+
+def _disown() -> None:
+    """A forked child must never destroy a link: gloo would wait for threads that it lacks."""
+    for channel in _channels.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
+    _channels.clear()
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -1,26 +1,16 @@
-"""A rank's failure as data: what it was, whether it can pass, and how it reads on other ranks."""
+"""A rank's failure as data: what it was, and how it reads and is caught on other ranks."""
 
-import pickle
-import re
 import traceback
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import NotRetryable, Retryable, is_transient_io_error
+from torch.distributed.checkpoint.api import CheckpointException
 
-_ALLOCATION = re.compile(
-    r"Failed to CUDA (calloc|malloc|host alloc)|Cuda failure (\d+ )?'out of memory'"
-    r"|CUDA (error: )?out of memory|cudaErrorMemoryAllocation|unhandled cuda error",
-    re.IGNORECASE,
-)
-#: The context is lost, or the communicator is. These often come inside an "unhandled cuda error".
-_FATAL = re.compile(
-    r"illegal (memory access|instruction|address)|misaligned address|device-side assert"
-    r"|\bECC\b|uncorrectable|launch failure|watchdog|collective operation timeout",
-    re.IGNORECASE,
-)
+from .. import stock_errors
+from ..errors import NotRetryable, Retryable
+from .transient import chain, is_transient
+
 _MOST_DETAILS = 4
 _MOST_TEXT = 4000
 
@@ -37,13 +27,15 @@ class Failure(NamedTuple):
     rank: int
     text: str
     trace: str = ""
-    pickled: bytes = b""
+    packed: bytes = b""
+    #: The classes in which stock hands such an error to its caller, if not in its own.
+    stock: tuple[type, ...] = ()
 
     def rebuild(self) -> BaseException:
         """The original error, as far as it can cross processes."""
         remote = RemoteTraceback(f"on rank {self.rank}:\n{self.trace or self.text}")
         with suppress(Exception):
-            error: BaseException = pickle.loads(self.pickled)
+            error = stock_errors.unpack(self.packed)
             error.__cause__ = remote
             return error
         return remote
@@ -74,26 +66,47 @@ class FailureReport:
     def __str__(self) -> str:
         return "; ".join(f"rank {each.rank}: {each.text}" for each in self.failures) or "unknown"
 
+    def as_on_stock(self) -> list[BaseException | type]:
+        """What stock would have raised, for a rank that has not seen that itself."""
+        causes = {each.rank: each.rebuild() for each in self.failures}
+        kinds = [kind for each in self.failures for kind in each.stock]
+        own = [causes[each.rank] for each in self.failures if each.stock != (CheckpointException,)]
+        held = {rank: (cause, traceback.StackSummary()) for rank, cause in causes.items()}
+        wrapped = [CheckpointException(str(self), held)] * (CheckpointException in kinds)
+        ordinary = [e for e in own if isinstance(e, Exception) and type(e) is not RemoteTraceback]
+        return [*ordinary, *wrapped, *kinds]
+
     @classmethod
-    def of(cls, error: BaseException, rank: int, depth: int) -> "FailureReport":
+    def of(
+        cls, error: BaseException, rank: int, depth: int, stock: tuple[type, ...] = ()
+    ) -> "FailureReport":
         # torch's CheckpointException repeats other ranks' errors, or on some ranks holds none.
         # The ranks that failed are in the same round with the details.
-        held = getattr(error, "failures", None)
-        if isinstance(held, dict):
+        if isinstance(error, CheckpointException):
             relayed = cls((), True, depth)
-            for culprit, (cause, _) in held.items():
+            for culprit, (cause, _) in error.failures.items():
                 # In a load without collectives every rank calls itself 0. Only an error that was
                 # raised in this process has a traceback.
                 own = culprit == 0 and cause.__traceback__ is not None
-                relayed |= cls.of(cause, rank if own else culprit, depth)
+                relayed |= cls.of(cause, rank if own else culprit, depth, (CheckpointException,))
             return relayed
+        if isinstance(error, NotRetryable):
+            # From our writer. Stock's raises one of these, depending on the release and the file.
+            stock = CheckpointException, RuntimeError
         cause = original(error)
-        pickled = b""
-        with suppress(Exception):
-            pickled = pickle.dumps(cause)
         trace = "".join(traceback.format_exception(cause))[-_MOST_TEXT:]
-        failure = Failure(rank, _describe(cause), trace, pickled if len(pickled) < 1 << 16 else b"")
+        failure = Failure(rank, _describe(cause), trace, stock_errors.pack(cause), stock)
         return cls((failure,), is_transient(error), depth, isinstance(error, InsideCollective))
+
+
+def interruption(error: BaseException | None, rank: int) -> BaseException | None:
+    """An exception of this rank that steers control, as SystemExit does, even if torch holds it."""
+    if isinstance(error, CheckpointException):
+        for culprit, (cause, _) in error.failures.items():
+            if culprit == rank or cause.__traceback__ is not None:
+                return interruption(cause, rank)
+        return None
+    return None if isinstance(error, Exception) else error
 
 
 def original(error: BaseException) -> BaseException:
@@ -103,35 +116,9 @@ def original(error: BaseException) -> BaseException:
     return error
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
-    pending, seen = [error], set()
-    while pending:
-        link = pending.pop()
-        if id(link) not in seen:
-            seen.add(id(link))
-            yield link
-            # Not __context__: whatever a caller is handling when it saves would be found there.
-            pending += [link.__cause__] if link.__cause__ else []
-            held = getattr(link, "failures", None)
-            pending += [each[0] for each in held.values()] if isinstance(held, dict) else []
-
-
-def is_transient(error: BaseException) -> bool:
-    links = list(_chain(error))
-    if any(isinstance(link, NotRetryable) or _FATAL.search(str(link)) for link in links):
-        return False
-    return any(
-        isinstance(link, Retryable)
-        or is_transient_io_error(link)
-        or type(link).__name__ == "OutOfMemoryError"
-        or _ALLOCATION.search(str(link))
-        for link in links
-    )
-
-
 def _describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {str(error).strip()[:_MOST_TEXT]}"
-    for link in _chain(error):
+    for link in chain(error):
         if isinstance(link, OSError) and str(link) not in text:
             return f"{text} ({link})"
     return text

@@ -15,6 +15,7 @@ import torch.distributed as dist
 _LEVEL_BITS = 4
 _FRAME = 256
 _LENGTH = 8
+_NEVER_SENT = 1
 #: Under the 8 MiB that the store's libuv server accepts in one value.
 _STORE_VALUE = 4 << 20
 
@@ -52,26 +53,35 @@ class GlooLink:
     A group's own CPU backend is never borrowed: a time-out closes all of its connections.
     """
 
-    def __init__(self, store: Any, rank: int, size: int, timeout: float) -> None:
+    def __init__(
+        self, store: Any, rank: int, size: int, timeout: float, address: str | None
+    ) -> None:
+        """With no address, torch goes by GLOO_SOCKET_IFNAME or the host's name."""
         self._rank = rank
         self._blocks = blocks(rank, size)
         self._groups = {
             level: self._connect(
                 dist.PrefixStore(f"gloo/{level}/{members[0]}", store),
-                members.index(rank), len(members), timeout,
+                members.index(rank), len(members), timeout, address,
             )
             for level, members in self._blocks.items()
         }  # fmt: skip
 
     @staticmethod
-    def _connect(store: Any, rank: int, size: int, timeout: float) -> Any:
-        return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
+    def _connect(store: Any, rank: int, size: int, timeout: float, address: str | None) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        if address is None:
+            return gloo(store, rank, size, timedelta(seconds=timeout))
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=timeout)
+        return gloo(store, rank, size, options)
 
     @classmethod
-    def probe(cls) -> str:
+    def probe(cls, address: str | None = None) -> str:
         """Why gloo cannot listen on this machine, or ""."""
         try:
-            cls._connect(dist.HashStore(), 0, 1, 10)
+            cls._connect(dist.HashStore(), 0, 1, 10, address)
         except Exception as error:
             return str(error).strip().partition("\n")[0]
         return ""
@@ -104,11 +114,20 @@ class GlooLink:
         level = (abs(peer - self._rank).bit_length() - 1) // _LEVEL_BITS
         tensor = torch.frombuffer(buffer, dtype=torch.uint8)
         index = self._blocks[level].index(peer)
+        if level not in self._groups:
+            raise ConnectionError("the link is closed")
         # The group is never held in a local: a traceback would keep its sockets open.
         getattr(self._groups[level], verb)([tensor], index, 0).wait(_left(deadline))
 
     def close(self) -> None:
-        self._groups.clear()
+        groups, self._groups = self._groups, {}
+        for level, group in groups.items():
+            for index, member in enumerate(self._blocks[level]):
+                # Only a time-out makes gloo close connections on which another thread waits.
+                with suppress(RuntimeError):
+                    if member != self._rank:
+                        nothing = torch.zeros(1, dtype=torch.uint8, device="cpu")
+                        group.recv([nothing], index, _NEVER_SENT).wait(_left(0))
 
 
 class StoreLink:
@@ -140,13 +159,13 @@ class StoreLink:
             waited = time.monotonic() - began
             if time.monotonic() > deadline:
                 raise TimeoutError("no answer through the rendezvous store")
-            if waited > 0.5 and self._store.check([f"closed/{peer}"]):
+            if waited > 0.5 and self._store.check(["over"]):
                 raise ConnectionError("it gave up")
             time.sleep(min(0.0005 + waited / 10, 0.5))
         value: bytes = self._store.get(key)
-        self._store.delete_key(key)
+        with suppress(RuntimeError):  # etcd's store cannot.
+            self._store.delete_key(key)
         return value
 
     def close(self) -> None:
-        with suppress(RuntimeError):  # The store died with its host, which tells the peers too.
-            self._store.set(f"closed/{self._rank}", b"1")
+        """All that wait here see that the generation is over."""

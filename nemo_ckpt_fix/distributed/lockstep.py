@@ -1,29 +1,32 @@
 """Runs a call on all ranks so that they all succeed, all retry or all raise."""
 
 import gc
-import itertools
+import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from .. import settings
-from ..errors import CheckpointError
 from ..log import logger, rank
+from ..stock_errors import Combined, combine
 from . import collectives, connect
 from .attempt import Aborted, Attempt, current
 from .channel import Channel, ChannelClosed
-from .failures import FailureReport, original
+from .failures import FailureReport, interruption, original
 
 T = TypeVar("T")
 
 #: In place of a group, for a call that upstream lets a single rank make.
 ALONE = object()
+
+_turns: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -39,53 +42,69 @@ class LockStep:
     rollback: Callable[[], object] | None = None
     #: Runs once every rank has rolled back, unless contact is lost.
     clean_up: Callable[[], object] | None = None
-    error: type[CheckpointError] = CheckpointError
+    #: Classes that every error of this call has, besides CheckpointError and stock's.
+    error: Sequence[type] = ()
 
     def run(self, body: Callable[[Attempt], T]) -> T:
         group = dist.group.WORLD if self.group is None else self.group
-        for number in itertools.count():
-            attempt = own = None
+        with _turn(group):
+            return self._run(ALONE if group is None else group, body)
+
+    def _run(self, group: Any, body: Callable[[Attempt], T]) -> T:
+        number, may_reconnect = 0, current() is None
+        while True:
+            attempt, began = None, time.monotonic()
             try:
-                attempt = Attempt(group, self._root(group), number)
+                attempt = Attempt(group, self._root(group), number, self.retry)
                 with ExitStack() as stack:
                     try:
                         return self._try(body, attempt, stack)
-                    except (ChannelClosed, KeyboardInterrupt, SystemExit):
-                        raise
                     except Aborted:
                         pass
                     except BaseException as error:  # torch's CheckpointException is no Exception.
-                        attempt.fail(error)
-                        own = error
-                    own = attempt.error or own
+                        _fail(attempt, error)
+                    if steering := interruption(attempt.error, attempt.root.rank):
+                        raise steering
                     report = attempt.propagate()
                     self._recover(attempt, report)
-            except (ChannelClosed, KeyboardInterrupt, SystemExit) as error:
-                self._leave(attempt, error, own)
-            assert attempt is not None
-            self._retry_or_raise(attempt, report, own)
-        raise AssertionError("unreachable")
+            except Aborted:
+                raise
+            except ChannelClosed as error:
+                if attempt and may_reconnect and not (attempt.has_met or number):
+                    may_reconnect = False
+                    if connect.was_given_up_earlier(attempt.root, time.monotonic() - began):
+                        continue
+                self._hang_up(attempt, error)
+                self._raise_lost_contact(error, attempt.error if attempt else None)
+            except BaseException as error:
+                self._hang_up(attempt, error)
+                raise
+            self._retry_or_raise(attempt, report)
+            number += 1
 
-    @staticmethod
-    def _root(group: Any) -> Channel:
-        if group is ALONE or group is None:
+    def _root(self, group: Any) -> Channel:
+        if group is ALONE:
             return connect.alone()
         outer = current()
         # Within another call, a closed channel must fail that call too, not be opened anew.
-        return (outer.channels.get(group) if outer else None) or connect.channel_of(group)
+        if outer and group in outer.channels:
+            return outer.channels[group]
+        root = connect.channel_of(group)
+        root.call = self.what
+        return root
 
     def _try(self, body: Callable[[Attempt], T], attempt: Attempt, stack: ExitStack) -> T:
+        root = attempt.root
         stack.enter_context(attempt.entered())
         stack.enter_context(collectives.redirected())
-        if attempt.root.size > 1:
-            stack.enter_context(attempt.root.monitor.watching())
+        stack.enter_context(root.monitor.watching(root.timeout))
         # Numbered, so that a subgroup cannot take this call for one that it has interrupted.
-        call = attempt.round("subgroups", attempt.root.rounds) if self.subgroups else None
+        call = attempt.round("subgroups", root.rounds) if self.subgroups else None
         for group in self.subgroups:
-            if group not in attempt.channels and dist.get_rank(group) >= 0:
-                attempt.channels[group] = connect.channel_of(group)
-                stack.enter_context(attempt.channels[group].monitor.watching())
-                attempt.round(f"subgroups of call {call}", channel=attempt.channels[group])
+            if group not in attempt.channels and (side := connect.subgroup_of(root, group)):
+                attempt.channels[group] = side
+                stack.enter_context(side.monitor.watching(side.timeout))
+                attempt.round(f"subgroups of call {call}", channel=side)
         result = body(attempt)
         attempt.round("done")
         return result
@@ -109,35 +128,34 @@ class LockStep:
         except Exception:
             logger.exception("rank %d: %s failed, and so did cleaning up", rank(), self.what)
 
-    def _leave(
-        self, attempt: Attempt | None, error: BaseException, own: BaseException | None
-    ) -> None:
-        """Hang up, so that no peer waits for this rank."""
-        for channel in attempt.channels.values() if attempt else ():
-            if channel.size > 1:
-                channel.close(str(error) or type(error).__name__)
+    def _hang_up(self, attempt: Attempt | None, error: BaseException) -> None:
+        if attempt:
+            attempt.root.close(error)
         self._run_quietly(self.rollback)
-        if not isinstance(error, ChannelClosed):
-            raise error
-        if isinstance(own, CheckpointError):
-            raise own from own.__cause__
-        also = f"; this rank had failed with {original(own)!r}" if own else ""
-        raise self.error(f"{self.what} failed: {error}{also}") from own and original(own)
 
-    def _retry_or_raise(
-        self, attempt: Attempt, report: FailureReport, own: BaseException | None
-    ) -> None:
-        if isinstance(own, CheckpointError):
+    def _raise_lost_contact(self, error: ChannelClosed, own: BaseException | None) -> NoReturn:
+        if isinstance(own, Combined):
+            raise own from own.__cause__
+        cause = own and original(own)
+        also = f"; this rank had failed with {cause!r}" if own else ""
+        # What a collective raises on stock when a peer is gone.
+        stock: list[Any] = [*filter(None, [cause]), dist.DistBackendError, *self.error]
+        raise combine(f"{self.what} failed: {error}{also}", (), stock) from cause
+
+    def _retry_or_raise(self, attempt: Attempt, report: FailureReport) -> None:
+        config, root, own = settings.current(), attempt.root, attempt.error
+        if isinstance(own, Combined):
             raise own  # A call within this one has said it all, on every rank.
-        config, root = settings.current(), attempt.root
         culprits = tuple(dict.fromkeys(each.rank for each in report.failures))
         # Where only some ranks failed in a collective, the others' kernels are still waiting.
-        curable = self.retry and report.transient and report.inside in (0, root.size)
+        curable = attempt.retry and report.transient and report.inside in (0, root.size)
         if not curable or attempt.number >= config.retries:
             tries = f" after {attempt.number + 1} attempts" if attempt.number else ""
             relayed = own is None or hasattr(own, "failures")
             cause = report.failures[0].rebuild() if relayed and culprits else own and original(own)
-            raise self.error(f"{self.what} failed{tries}: {report}", culprits) from cause
+            seen: list[Any] = [original(own)] if own else []
+            stock = [*seen, *report.as_on_stock(), *self.error]
+            raise combine(f"{self.what} failed{tries}: {report}", culprits, stock) from cause
         pause = config.pause(attempt.number)
         if root.index == 0 or root.rank in culprits:
             logger.warning(
@@ -150,3 +168,23 @@ class LockStep:
         gc.collect()
         torch.cuda.empty_cache()
         time.sleep(pause)
+
+
+def _fail(attempt: Attempt, error: BaseException) -> None:
+    steering = interruption(error, attempt.root.rank)
+    # Upstream may have swallowed the exception that made us hang up.
+    if isinstance(steering, ChannelClosed):
+        steering = interruption(attempt.error, attempt.root.rank) or steering
+    if isinstance(steering, Aborted):
+        return
+    if steering:
+        raise steering
+    attempt.fail(error)
+    attempt.error = attempt.error or error
+
+
+def _turn(group: Any) -> AbstractContextManager[object]:
+    """Two threads' rounds would mix, so their calls on one group take turns."""
+    if group is ALONE or group is None or dist.get_world_size(group) == 1:
+        return nullcontext()
+    return _turns.setdefault(group, threading.RLock())

@@ -80,6 +80,9 @@ PATCHES = (
     Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.save", "strategy_gate", {
         "checkpoint.FileSystemWriter.storage_meta?": "storage_meta",
     }),
+    Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.load", "reader_gate", {
+        "checkpoint.FileSystemReader.read_data": "read_data",
+    }),
     Patch(_ASYNC, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.sync_writer", "gate", {
         "_get_filesystem_writer?": "get_filesystem_writer",
         "TorchDistSaveShardedStrategy.save": "strategy_save",

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -45,6 +46,13 @@ def words(function: Any) -> set[str]:
             yield from (part for part in parts if isinstance(part, str))
 
     return set(walk(innermost(function).__code__))
+
+
+def source(function: Any) -> str:
+    """Empty where only the compiled code is installed."""
+    with suppress(OSError):
+        return inspect.getsource(innermost(function))
+    return ""
 
 
 def need(found: Collection[str], wanted: str, where: str) -> None:

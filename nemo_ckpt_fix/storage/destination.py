@@ -12,10 +12,23 @@ from . import commit
 from .stage import Stage, exists, pending, stages
 
 
+def new_name() -> str:
+    return layout.STAGE_PREFIX + uuid.uuid4().hex[:16]
+
+
 def begin(
     destination: Path, in_flight: Collection[Stage], *, always_stage: bool = False, hint: str = ""
 ) -> Stage:
-    """Clear away what dead saves left, and choose where to write."""
+    """Choose where to write."""
+    direct = not (clear(destination, in_flight, hint) or in_flight or always_stage)
+    stage = Stage(destination, new_name(), direct)
+    if not direct:
+        stage.create()
+    return stage
+
+
+def clear(destination: Path, in_flight: Collection[Stage], hint: str) -> list[str]:
+    """Delete what dead saves left. Returns the names that were there before."""
     complete = commit.settle(destination)
     names = os.listdir(destination)
     for stage in stages(destination, names):
@@ -24,11 +37,7 @@ def begin(
     in_use = complete or MARKER in names or any(each.direct for each in in_flight)
     if not in_use and not _may_be_whole_without_a_marker(destination, names):
         _delete_own_files(destination, hint)
-    direct = not (names or in_flight or always_stage)
-    stage = Stage(destination, layout.STAGE_PREFIX + uuid.uuid4().hex[:16], direct)
-    if not direct:
-        stage.create()
-    return stage
+    return names
 
 
 def discard(stage: Stage, *, files_in_place: bool = False) -> None:

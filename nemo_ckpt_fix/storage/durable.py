@@ -10,6 +10,7 @@ from typing import IO, TypeVar
 
 from .. import log, settings
 from ..errors import is_transient_io_error
+from ..progress import STORAGE
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
@@ -42,6 +43,7 @@ def should_retry(error: BaseException, retry: int, action: str) -> bool:
 def with_retries(operation: Callable[[], T], path: StrPath) -> T:
     for retry in itertools.count():
         try:
+            STORAGE.note()
             return operation()
         except OSError as error:
             if not should_retry(name_file(error, path), retry, "doing it again"):

@@ -24,7 +24,8 @@ class Slab:
         # Shared, as CUDA's own pinned memory is: after a data loader's fork, a private mapping
         # would be copied on write and the GPU would go on filling the old pages.
         self._memory = mmap.mmap(-1, SLAB)
-        self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
+        with torch.inference_mode(False):  # Or a later save outside that mode could not fill it.
+            self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
         self.view = memoryview(self._memory)
         self.pinned = False
 
@@ -144,7 +145,9 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
     if type(tensor) is not torch.Tensor:
         # Quantized subclasses, such as Transformer Engine's, cannot be moved to the CPU.
         quantized = tensor.is_cuda and "dequantize" in vars(type(tensor))
-        return (tensor.dequantize() if quantized else tensor).to("cpu", copy=True)
+        # Their kernels run on the thread's current GPU, wherever the tensor is.
+        with torch.cuda.device_of(tensor):
+            return (tensor.dequantize() if quantized else tensor).to("cpu", copy=True)
     if tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_contiguous():
         span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
         flat = tensor.as_strided((span,), (1,)).cpu()

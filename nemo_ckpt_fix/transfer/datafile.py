@@ -1,5 +1,6 @@
 """One data file being written: its segments arrive from several threads and go in in order."""
 
+import io
 import os
 import threading
 from collections.abc import Callable
@@ -7,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..format import records
+from ..progress import Progress
 from ..storage import durable
 from .segments import Prepared
 
@@ -30,6 +32,7 @@ class DataFile:
         self.locations: list[Location] = []
         self.error: BaseException | None = None
         self.created = False
+        self.progress = Progress()
         self._opener = opener
         self._stream: Any = None
         self._turn = threading.Condition()
@@ -45,11 +48,13 @@ class DataFile:
             self._stream, self.created = self._opener(self.path), True
         self._write(self._frame(pieces))
         if last:
+            self.progress.note(self._size)
             if self._is_local():
                 durable.fsync(self._stream.fileno())
             self._stream.close()  # NFS reports errors here, and an object store uploads here.
         elif self._is_local():
             durable.start_writeback(self._stream.fileno(), self._size)
+        self.progress.note()
         with self._turn:
             self._next += 1
             self._turn.notify_all()
@@ -65,7 +70,7 @@ class DataFile:
             self._stream.close()
 
     def _is_local(self) -> bool:
-        return "://" not in self.path
+        return isinstance(self._stream, io.FileIO)
 
     def _frame(self, pieces: list[Prepared]) -> list[memoryview | bytes]:
         parts: list[memoryview | bytes] = []
@@ -85,9 +90,11 @@ class DataFile:
     def _write(self, parts: list[memoryview | bytes]) -> None:
         if not self._is_local():
             for part in parts:
+                self.progress.note(len(part))
                 self._stream.write(bytes(part))  # A copy: an upload may outlast our hold on a slab.
             return
         while parts:
+            self.progress.note(sum(map(len, parts[:_MOST_BUFFERS])))
             written = os.writev(self._stream.fileno(), parts[:_MOST_BUFFERS])
             whole = 0
             while whole < len(parts) and len(parts[whole]) <= written:

@@ -12,6 +12,8 @@ from . import buffers
 from .buffers import POOL, SLAB, Slab
 
 _HUGE_PAGE = 2 << 20
+#: A Python that was built for old kernels, as conda's is, may not have the name.
+_MADV_HUGEPAGE = 14
 _libc = ctypes.CDLL(None)
 
 
@@ -20,7 +22,7 @@ def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
     length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length >= _HUGE_PAGE:
-        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
     return tensor
 
 

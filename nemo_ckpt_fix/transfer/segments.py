@@ -58,6 +58,10 @@ class Segment:
     #: The snapshot.
     memory: memoryview | bytes = b""
 
+    @property
+    def needs_gpu(self) -> bool:
+        return any(getattr(piece.source, "is_cuda", False) for piece in self.pieces)
+
     def snapshot(self, slab: Slab | None) -> None:
         """Start copying every value, and drop the tensors. The caller waits for the GPU."""
         plain = [piece for piece in self.pieces if piece.framing]

@@ -56,6 +56,8 @@ class WriteJob:
         self._wrapper: threading.Thread | None = None
         self._open: list[DataFile] = []
         self._stopped: BaseException | None = None
+        # A new thread is on GPU 0, and would make a context there.
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._progress_at = time.monotonic()
         self._thread_count = buffers.ring_size()
 
@@ -124,7 +126,8 @@ class WriteJob:
         """Wait that long at most. A job that has written nothing for `stall` seconds fails."""
         if self.running and (thread := self._awaited()):
             thread.join(seconds)
-        if self.running and time.monotonic() - self._progress_at > stall:
+        latest = max([self._progress_at, *(file.progress.until for file in self._open)])
+        if self.running and time.monotonic() - latest > stall:
             self._stop(TimeoutError(f"nothing written to {self.folder!r} for {stall:g} s"))
 
     def finish(self, stall: float) -> None:
@@ -189,6 +192,8 @@ class WriteJob:
             except IndexError:
                 return
             try:
+                if self._gpu is not None and any(each.needs_gpu for each in batch):
+                    torch.cuda.set_device(self._gpu)
                 if file.error is None:
                     file.append(index, [p for each in batch for p in each.prepare(slab)], last)
                     self._progress_at = time.monotonic()

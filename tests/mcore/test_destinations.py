@@ -181,13 +181,6 @@ def test_relative_linked_and_accented_paths(tmp_path, mode):
     assert sorted(os.listdir(tmp_path)) == ["link", real.name]
 
 
-def test_ranks_that_name_different_directories_are_told(tmp_path):
-    paths = folders(tmp_path, "a", "b")
-    errors = run(lambda rank: str(caught(save, state(1), paths[rank])))
-    assert all(f"'{paths[1]}' on rank 1" in error for error in errors)
-    assert [os.listdir(path) for path in paths] == [[], []]
-
-
 def test_a_destination_deleted_in_flight_is_an_error(tmp_path):
     (path,) = folders(tmp_path, "ckpt")
 

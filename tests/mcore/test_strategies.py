@@ -167,7 +167,10 @@ def test_a_subclass_of_the_writer(tmp_path, override):
             (tmp_path / "called").touch()
             return base.prepare_local_plan(self, *args, **kwargs)
 
-        own = staticmethod(base.write_preloaded_data) if writes else plan
+        def write(*args, **kwargs):
+            return base.write_preloaded_data(*args, **kwargs)
+
+        own = staticmethod(write) if writes else plan
         subclass = type("Theirs", (base,), {override: own})
         dc.strategies.torch.FileSystemWriterAsync = mcore.filesystem_async.FileSystemWriterAsync = (
             subclass

@@ -1,5 +1,6 @@
 """Which errors are worth another attempt."""
 
+import errno
 import functools
 import operator
 import pickle
@@ -8,10 +9,34 @@ import pytest
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from nemo_ckpt_fix.distributed.failures import FailureReport, is_transient
+from nemo_ckpt_fix.distributed.failures import FailureReport
+from nemo_ckpt_fix.distributed.transient import is_transient
 from rig.faults import os_error
 
+# As torch 2.3 to 2.13 print them, for CUDA and for ROCm.
+ADVICE = """
+CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below\
+ might be incorrect.
+For debugging consider passing CUDA_LAUNCH_BLOCKING=1
+Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
+"""
+NCCL = """NCCL error in: /pytorch/torch/csrc/distributed/c10d/NCCLUtils.cpp:94, unhandled cuda\
+ error (run with NCCL_DEBUG=INFO for details), NCCL version 2.28.9
+ncclUnhandledCudaError: Call to CUDA function failed.
+Last error:
+"""
+UNLUCKY = "/scratch/ecc/watchdog caught it/illegal memory access/__0_0.distcp"
+
 TRANSIENT = [
+    RuntimeError(f"CUDA error: out of memory{ADVICE}"),
+    RuntimeError(f"HIP error: out of memory{ADVICE.replace('CUDA', 'HIP')}"),
+    RuntimeError("HIP out of memory. Tried to allocate 20.00 MiB. GPU 0 has a total capacity of"),
+    RuntimeError("/te/common/util/cuda_runtime.cpp:41 in function f: CUDA Error: out of memory"),
+    torch.distributed.DistBackendError(f"{NCCL}Cuda failure 2 'out of memory'"),
+    torch.distributed.DistBackendError(f"{NCCL}HIP failure: 'out of memory'"),
+    OSError(errno.EIO, "Input/output error", UNLUCKY),
+    os_error("EFAULT"),
+    os_error("EOVERFLOW"),
     RuntimeError("Last error:\nFailed to CUDA calloc async 608 bytes"),
     RuntimeError("Failed to CUDA malloc 2097152 bytes"),
     RuntimeError("Failed to CUDA host alloc 4 bytes"),
@@ -24,6 +49,13 @@ TRANSIENT = [
     os_error("ESTALE"),
 ]
 LASTING = [
+    RuntimeError(f"CUDA error: device-side assert triggered{ADVICE}"),
+    RuntimeError(f"HIP error: an illegal memory access was encountered{ADVICE}"),
+    torch.distributed.DistBackendError(f"{NCCL}Cuda failure 719 'unspecified launch failure'"),
+    OSError(errno.ENOSPC, "No space left on device", "/runs/CUDA out of memory"),
+    RuntimeError("File /runs/CUDA out of memory/common.pt cannot be opened."),
+    RuntimeError("cannot open '/runs/after unhandled cuda error'"),
+    KeyError("CUDA out of memory"),
     RuntimeError("unhandled cuda error: Cuda failure 'an illegal memory access was encountered'"),
     RuntimeError("unhandled cuda error: device-side assert triggered"),
     RuntimeError("unhandled cuda error: uncorrectable ECC error encountered"),

@@ -44,6 +44,7 @@ def start(path, value, blocking=True, seen=None):
             write_index()
         else:
             own.job.start()
+        return None if blocking else own.job
 
     def write_index():
         own = transaction.current()

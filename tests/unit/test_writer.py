@@ -1,11 +1,11 @@
 """The writer's threads, buffers and results channel."""
 
-import gc
 import io
 import multiprocessing
 import os
 import pickle
 import queue
+import tempfile
 import zipfile
 
 import pytest
@@ -139,11 +139,13 @@ def test_slots_keep_large_results_apart_after_their_writers_have_ended():
     assert (first.get_nowait(), second.get_nowait()) == (bytes(5_000_000), "second")
 
 
-def test_a_late_writer_cannot_fill_the_slot_that_took_its_descriptor():
-    gc.collect()
-    pickled = pickle.dumps(Slot())
-    later = Slot()
-    assert pickle.loads(pickled)._descriptor == later._descriptor
-    in_a_child(lambda: pickle.loads(pickled).put("stale"))
-    with pytest.raises(queue.Empty):
-        later.get_nowait()
+def test_a_slot_leaves_no_file_and_our_own_threads_need_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    read, *unread = Slot(), Slot()
+    in_a_child(lambda: (read.put(1), unread[0].put(2)))
+    assert (read.get_nowait(), read.get_nowait(), len(os.listdir(tmp_path))) == (1, 1, 1)
+    unread.clear()
+    assert os.listdir(tmp_path) == []
+    monkeypatch.setattr(tempfile, "gettempdir", lambda: os.stat(tmp_path / "none is writable"))
+    small = [torch.rand(3)]
+    assert holds(records_of(job_of(tmp_path, small), tmp_path), small)

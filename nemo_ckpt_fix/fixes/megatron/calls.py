@@ -1,30 +1,26 @@
 """What the wrappers of save() and load() share: their error, inputs and strategies."""
 
 import copy
-import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...errors import CheckpointError
+from ...checkpoint.calls import is_remote
 
 
-@functools.cache
-def error_class() -> type[CheckpointError]:
-    """A CheckpointError that code which catches Megatron's own exception catches too."""
-    try:
-        from megatron.core.dist_checkpointing.core import CheckpointingException
-    except ImportError:  # nvidia-resiliency-ext is also used without Megatron.
-        return CheckpointError
-
-    def reduce(error: CheckpointError) -> tuple[Any, ...]:
-        return _rebuild, (str(error), error.ranks)
-
-    members = {"__module__": "nemo_ckpt_fix", "__reduce__": reduce}
-    return type("CheckpointError", (CheckpointError, CheckpointingException), members)
+def own_errors() -> list[type]:
+    """Megatron's own exception, which all of ours are too. nvrx is also used without Megatron."""
+    core = sys.modules.get("megatron.core.dist_checkpointing.core")
+    return [core.CheckpointingException] if core else []
 
 
-def _rebuild(message: str, ranks: tuple[int, ...]) -> CheckpointError:
-    return error_class()(message, ranks)
+def goes_to_remote_storage(path: Any) -> bool:
+    """multi-storage-client can map a path that looks local to a bucket."""
+    feature = getattr(sys.modules.get("megatron.core.msc_utils"), "MultiStorageClientFeature", None)
+    if is_remote(path) or feature is None or not feature.is_enabled():
+        return is_remote(path)
+    client, _ = feature.import_package().resolve_storage_client(str(path))
+    return not client.is_default_profile()
 
 
 def fresh_copy(state: Any, change: Callable[[Any], None] | None = None) -> Any:
@@ -76,6 +72,10 @@ def restorer(state: Any) -> Callable[[], None]:
 
     walk(state)
     return restore
+
+
+def plan_and_planner(plan: Any, planner: Any) -> tuple[Any, Any]:
+    return plan, planner
 
 
 def layers(strategy: Any) -> list[Any]:

@@ -42,7 +42,8 @@ def forget(strategy: Any) -> None:
         for name, empty in _CACHES.items():
             if name in vars(layer):  # A wrapper's property only shows its base's.
                 setattr(layer, name, empty)
-        _planned_for.pop(layer, None)
+        # A rank that missed this call still has its caches, and hears of it in the next one.
+        _planned_for[layer] = None
 
 
 def forget_index_unless(checkpoint: object) -> None:

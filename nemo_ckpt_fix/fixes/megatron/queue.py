@@ -13,7 +13,7 @@ from ...distributed.lockstep import LockStep
 from ...patching import gates
 from ...transfer.writer import WriteJob
 from . import writer
-from .calls import error_class
+from .calls import own_errors
 
 
 def gate(module: ModuleType) -> None:
@@ -42,7 +42,7 @@ class ThreadCaller:
         attempt = current()
         if attempt is not None:
             return writers.all_ended(self.job, attempt, blocking=blocking)
-        polling = LockStep("waiting for an async save", error=error_class())
+        polling = LockStep("waiting for an async save", error=own_errors())
         return polling.run(lambda own: writers.all_ended(self.job, own, blocking=blocking))
 
 
@@ -94,11 +94,11 @@ def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
 def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
     if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
         return wrapped(*args, **kwargs)
-    finalizing = LockStep("finalizing an async save", error=error_class())
+    finalizing = LockStep("finalizing an async save", error=own_errors())
     return finalizing.run(lambda _: wrapped(*args, **kwargs))
 
 
 def execute_sync(wrapped: Any, request: Any, args: Any, kwargs: Any) -> Any:
     if current() is not None:
         return wrapped(*args, **kwargs)
-    return LockStep("running a save", error=error_class()).run(lambda _: wrapped(*args, **kwargs))
+    return LockStep("running a save", error=own_errors()).run(lambda _: wrapped(*args, **kwargs))

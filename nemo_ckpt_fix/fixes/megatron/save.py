@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...checkpoint.calls import is_remote
 from ...checkpoint.save import Save
 from ...checkpoint.transaction import State, Transaction, writing_to
 from ...distributed.attempt import Attempt
@@ -25,6 +24,7 @@ def gate(module: ModuleType) -> None:
     gates.need_parameters(module.save, wanted)
     gates.need(gates.words(module.save), "save_config finalize_fns", "save()")
     gates.need_parameters(module.save_config, "config checkpoint_dir")
+    gates.need(dir(dist.distributed_c10d._world), "pg_map", "torch's registry of groups")
 
 
 def package_gate(package: ModuleType) -> None:
@@ -71,10 +71,10 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         hint=next(filter(None, hints), ""),
         subgroups=calls.subgroups(strategy),
         reset=functools.partial(plans.forget, strategy),
-        error=calls.error_class(),
+        error=calls.own_errors(),
     )
     request = whole.run(upstream)
-    if not whole.blocking:
+    if not whole.blocking and request is not None:
         # The request's first finalizer, so that the caller's own run after the commit.
         request.finalize_fns[:] = [functools.partial(whole.finalize, list(request.finalize_fns))]
     return request
@@ -87,6 +87,7 @@ def save_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if transaction is None or transaction.stage is None:
         return wrapped(*args, **kwargs)
     transaction.stage.create()
+    transaction.marked = True
     return wrapped(given["config"], transaction.stage.new)
 
 
@@ -102,7 +103,7 @@ def storage_meta(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
 
 def _why_unstaged(path: Any, strategy: Any) -> str:
     backend = strategy[0] if isinstance(strategy, tuple) else getattr(strategy, "backend", None)
-    if is_remote(path):
+    if calls.goes_to_remote_storage(path):
         return "remote storage cannot rename"
     return "" if backend in (None, "torch_dist") else f"the {backend} format has its own writer"
 

@@ -8,9 +8,11 @@ from typing import Any
 from torch.futures import Future
 
 from ...checkpoint import transaction
-from ...distributed.attempt import current
+from ...distributed.attempt import Aborted, current
+from ...distributed.channel import ChannelClosed
 from ...distributed.failures import original
 from ...patching import gates
+from . import foreign
 from . import writer as async_writer
 
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies.torch"
@@ -27,7 +29,8 @@ def gate(module: ModuleType) -> None:
 def get_filesystem_writer(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     writer = wrapped(*args, **kwargs)
     folder = gates.bind(wrapped, args, kwargs).arguments["checkpoint_dir"]
-    writer.write_data = functools.partial(_write_data, folder, writer)
+    if not foreign.writes_its_own_way(writer):
+        writer.write_data = functools.partial(_write_data, folder, writer)
     return writer
 
 
@@ -37,7 +40,9 @@ def _write_data(folder: Any, writer: Any, plan: Any, planner: Any) -> Future[Any
         job, _ = async_writer.plan_job(folder, writer, plan, planner)
         async_writer.write(job)
         done.set_result(async_writer.results(job, [item.index for item in plan.items]))
-    except Exception as error:
+    except (Aborted, ChannelClosed):
+        raise
+    except BaseException as error:
         # torch pickles whatever is raised here, which loses the cause and our markings.
         if attempt := current():
             attempt.fail(error)
@@ -57,6 +62,7 @@ def strategy_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
         and transaction.current()
         and strategy.separation_hint is None  # Stock refuses it.
         and gates.is_defined_in(wrapped, module)  # Or another tool's wrapper would be skipped.
+        and not foreign.changes(module.FileSystemWriter)
         and async_writer.has_taken_over(_NVRX_WRITER)
     ):
         request = module.TorchDistSaveShardedStrategy.async_save(strategy, *args, **kwargs)

@@ -1,7 +1,6 @@
 """FileSystemWriterAsync: upstream plans and indexes, and a WriteJob writes."""
 
 import dataclasses
-import functools
 import importlib
 import traceback
 from types import ModuleType
@@ -14,23 +13,15 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ...checkpoint import writers
-from ...checkpoint.calls import is_remote
 from ...checkpoint.transaction import State, Transaction, writing_to
 from ...distributed.attempt import current
 from ...distributed.failures import original
 from ...errors import NotRetryable
-from ...log import logger
 from ...patching import gates
 from ...transfer import segments
 from ...transfer.results import Slot
 from ...transfer.writer import WriteJob, open_new, open_over
-
-_WRITING_METHODS = (
-    "preload_tensors",
-    "write_preloaded_data",
-    "write_preloaded_data_multiproc",
-    "write_preloaded_data_multithread",
-)
+from . import calls, foreign
 
 
 def gate(module: ModuleType) -> None:
@@ -38,12 +29,14 @@ def gate(module: ModuleType) -> None:
     gates.need_parameters(writer.prepare_write_data, "plan planner")
     gates.need(gates.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__)
     gates.need_parameters(_StorageInfo, "relative_path offset length")
+    gates.need(dir(torch), "_foreach_copy_", "torch")
 
 
 def has_taken_over(module: str) -> bool:
     """Whether that module's writer starts no process."""
     writer = importlib.import_module(module).FileSystemWriterAsync
-    return isinstance(vars(writer)["prepare_write_data"], wrapt.FunctionWrapper)
+    patched = isinstance(vars(writer).get("prepare_write_data"), wrapt.FunctionWrapper)
+    return patched and not foreign.changes(writer)
 
 
 def results_queue(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Slot:
@@ -52,10 +45,10 @@ def results_queue(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Slot:
 
 
 def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> None:
-    if _writes_its_own_way(writer):
+    if foreign.writes_its_own_way(writer):
         wrapped(*args, **kwargs)
         return
-    plan, planner = _plan_and_planner(*args, **kwargs)
+    plan, planner = calls.plan_and_planner(*args, **kwargs)
     # With no items, upstream sets its attributes without copying a tensor or starting a Manager.
     wrapped(dataclasses.replace(plan, items=[]), planner)
 
@@ -74,40 +67,12 @@ def plan_job(
     if transaction and transaction.state is not State.OPEN:
         transaction = None
     opener = open_new if transaction and transaction.stage else open_over
-    job = WriteJob(
-        str(folder), _files(writer, plan, planner), _open_remote if is_remote(folder) else opener
-    )
+    if calls.goes_to_remote_storage(folder):
+        opener = _open_remote
+    job = WriteJob(str(folder), _files(writer, plan, planner), opener)
     if transaction:
         transaction.plan(job)
     return job, transaction
-
-
-def _plan_and_planner(plan: Any, planner: Any) -> tuple[Any, Any]:
-    return plan, planner
-
-
-def _writes_its_own_way(writer: Any) -> bool:
-    *subclasses, _ = [cls for cls in type(writer).__mro__ if issubclass(cls, _upstream(writer))]
-    changes = [name for cls in subclasses for name in _WRITING_METHODS if name in vars(cls)]
-    if getattr(getattr(writer, "transforms", None), "extensions", None):
-        changes.append("stream extensions")
-    if getattr(writer, "open_file", open) is not open:
-        changes.append("open_file")
-    if changes:
-        _warn_once(type(writer).__qualname__, ", ".join(changes))
-    return bool(changes)
-
-
-def _upstream(writer: Any) -> type:
-    return [cls for cls in type(writer).__mro__ if "prepare_write_data" in vars(cls)][-1]
-
-
-@functools.cache
-def _warn_once(writer: str, changes: str) -> None:
-    logger.warning(
-        "%s has its own %s, so it writes its own way, which may start processes",
-        writer, changes,
-    )  # fmt: skip
 
 
 def _files(writer: Any, plan: Any, planner: Any) -> dict[str, list[segments.Segment]]:

@@ -1,0 +1,66 @@
+"""Real programs in the background, which end with the test."""
+
+import json
+import shutil
+import socket
+import subprocess
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from rig import ROOT, clean_environment, inherited_path
+from rig.faults import wait_for
+
+JOB = ROOT / "tests/platforms/job.py"
+
+
+def needs(*command):
+    works = (
+        shutil.which(command[0]) and subprocess.run(command, capture_output=True).returncode == 0
+    )
+    return pytest.mark.skipif(not works, reason=f"needs `{' '.join(command)}` to work")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def job_variables(patched=True):
+    path = ":".join(map(str, [ROOT / "patches", *inherited_path(), ROOT / "tests"]))
+    own = {"NEMO_CKPT_FIX_STRICT": "1"} if patched else {"NEMO_CKPT_FIX_DISABLE": "all"}
+    return {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NEMO_CKPT_FIX_TIMEOUT": "60", **own}
+
+
+class Process:
+    def __init__(self, log, command, variables):
+        self._log = log
+        environment = clean_environment() | {name: str(v) for name, v in variables.items()}
+        with open(log, "w") as stream:
+            self._popen = psutil.Popen(
+                list(map(str, command)), env=environment, stdout=stream, stderr=subprocess.STDOUT
+            )
+        self.pid = self._popen.pid
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def wait_until_it_says(self, words):
+        wait_for(lambda: words in self.log or self._popen.poll() is not None, 180)
+        assert words in self.log, self.log
+
+    def result(self):
+        """What the job printed last, having ended well."""
+        with suppress(AssertionError):
+            wait_for(lambda: self._popen.poll() is not None, 180)
+        assert self._popen.poll() == 0, self.log[-6000:]
+        return json.loads(self.log.rpartition("RESULT ")[2].partition("\n")[0])
+
+    def kill(self):
+        if self._popen.poll() is None:
+            for process in [self._popen, *self._popen.children(recursive=True)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+        self._popen.wait()
