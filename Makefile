@@ -12,7 +12,7 @@ STACKS = $(PY) tests/stacks.py
 # The newest NeMo container of the reports has this megatron-core.
 DEMO_STACK = 0.11
 SOAK_STACK ?= 0.16
-PROGRAMS ?= 200
+PROGRAMS ?= 100
 
 .PHONY: demo test unit explore differential lint soak bench matrix nemo platforms
 

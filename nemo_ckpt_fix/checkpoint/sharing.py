@@ -20,31 +20,32 @@ _NO_FOLDERS = (errno.EPERM, errno.ENOSYS, errno.ENOTSUP)
 
 
 def obstacle(place: Path, attempt: Attempt, make_room: Callable[[], object]) -> str:
-    """Why a save there cannot be staged, or "". Only the leader's answer is whole."""
+    """Why a save there cannot be staged, or "". The same on every rank."""
     root = attempt.root
-    probe, problem = Stage(place, destination.new_name()), ""
+    probe, leads = Stage(place, destination.new_name()), root.index == 0
     # Whether ranks fill one node after another or take them in turn, one of these is elsewhere.
     witnesses = {1, root.size - 1} & set(range(1, root.size))
     try:
-        if root.index == 0:
-            problem = _make(probe, make_room)
-        name, problem = attempt.round("probe", (probe.name, problem) if root.index == 0 else None)
+        made = (probe.name, _make(probe, make_room)) if leads else None
+        name, problem = attempt.round("probe", made)
         if problem:
             return str(problem)
         folder, blind = place / name, None
-        if root.index and not _sees(folder):
+        if not leads and not _sees(folder):
             blind = _BLIND.format(root.rank, root.ranks[0])
         elif root.index in witnesses:
             durable.with_retries((folder / str(root.index)).touch, folder)
-        problem = attempt.round("probed", blind) or ""
-        for index in witnesses if root.index == 0 and not problem else ():
-            if not _sees(folder / str(index)):
-                return (
-                    f"rank {root.rank} does not see what rank {root.ranks[index]} has written there"
-                )
-        return problem
+        blind = attempt.round("answer", blind)
+        for index in witnesses if leads else ():
+            if not blind and not _sees(folder / str(index)):
+                blind = _BLIND.format(root.rank, root.ranks[index])
+        if problem := attempt.round("shared", blind):
+            if root.index in witnesses:  # The leader cannot remove what it does not see.
+                shutil.rmtree(folder, ignore_errors=True)
+            attempt.round("unshared")
+        return problem or ""
     finally:
-        if root.index == 0:
+        if leads:
             shutil.rmtree(probe.root, ignore_errors=True)
 
 

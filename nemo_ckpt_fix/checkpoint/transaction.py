@@ -7,6 +7,7 @@ Every rank has its own Transaction, and they move in lock-step. Only the leader'
 touches the directory, so where contact is lost its state is the one that counts.
 """
 
+import functools
 import itertools
 import operator
 import os
@@ -132,17 +133,14 @@ class Transaction:
         place = self._destination = Path(os.path.realpath(self.path))
         self._leads, _begun[self._number] = attempt.root.index == 0, self
         in_flight = self._check_free(place) if self._leads else []
-        obstacle = sharing.obstacle(
-            place, attempt, lambda: destination.clear(place, in_flight, hint)
-        )
-        choice: object = obstacle if self._leads else None
-        if self._leads and not obstacle:
+        make_room = functools.partial(destination.clear, place, in_flight, hint)
+        if obstacle := sharing.obstacle(place, attempt, make_room):
+            return obstacle
+        choice = None
+        if self._leads:
             self.stage = destination.begin(place, in_flight, always_stage=always_stage, hint=hint)
             choice = self.stage.name, self.stage.direct
-        agreed = attempt.round("destination", choice)
-        if isinstance(agreed, str):
-            return agreed
-        self.stage = Stage(place, *agreed)
+        self.stage = Stage(place, *attempt.round("destination", choice))
         return ""
 
     def _check_free(self, place: Path) -> list[Stage]:

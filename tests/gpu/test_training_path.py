@@ -1,5 +1,6 @@
 """What sits next to training on the GPU: snapshots, pinned memory, the guard, and doctor."""
 
+import itertools
 import json
 import os
 
@@ -8,7 +9,10 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
+from nemo_ckpt_fix.distributed.lockstep import LockStep
+from nemo_ckpt_fix.fixes.megatron.proxies import HostFlags
 from nemo_ckpt_fix.storage.verify import verify
+from nemo_ckpt_fix.testing.ranks import Job
 from nemo_ckpt_fix.transfer import buffers
 from rig import command, launch, mcore, run, values
 from rig.mcore import LARGE, state
@@ -57,6 +61,44 @@ def test_many_small_tensors_from_both_devices_have_right_values_and_crcs(tmp_pat
     run(lambda rank: mcore.save(mixed(5), tmp_path, mode), backend="nccl")
     assert verify(tmp_path).ok
     assert mcore.reload(tmp_path, **MANY) == 5
+
+
+def test_a_flag_reaches_a_group_that_is_not_redirected():
+    def vote(rank):
+        group = dist.new_group()
+
+        def as_upstream(torch):
+            flag = torch.tensor([rank + 1], device=torch.cuda.current_device())
+            torch.distributed.all_reduce(flag, group=group)
+            total = flag.item()
+            torch.distributed.broadcast(tensor=flag.fill_(rank), src=1, group=group)
+            return total, flag.item()
+
+        return as_upstream(torch), LockStep("voting").run(lambda _: as_upstream(HostFlags(torch)))
+
+    assert run(vote, backend="nccl") == [((3, 1), (3, 1))] * 2
+
+
+def test_saves_on_the_last_gpu_make_no_context_on_another(tmp_path):
+    """With one GPU it shows only that quantized tensors and inference mode work."""
+
+    class Quantized(torch.Tensor):
+        def dequantize(self):
+            # Transformer Engine allocates like this, on the thread's current GPU.
+            return self.as_subclass(torch.Tensor) * torch.full((), 2, device="cuda")
+
+    def save(rank):
+        torch.cuda.set_device(last := torch.cuda.device_count() - 1)
+        found = []
+        for mode, inference in itertools.product(mcore.MODES, (True, False)):
+            sharded = state(1, device="cuda")
+            sharded["w0"].data = (sharded["w0"].data / 2).as_subclass(Quantized)
+            with torch.inference_mode(inference):
+                mcore.save(sharded, tmp_path, mode)
+            found.append(mcore.loaded_step(tmp_path))
+        return found, any(map(torch._C._cuda_hasPrimaryContext, range(last)))
+
+    assert values(Job(world=1).run(save)) == [([1] * 4, False)]
 
 
 def test_guard_leaves_compilation_and_graph_capture_working():

@@ -111,9 +111,10 @@ def test_in_process_restart_interrupts_a_save(tmp_path, start):
     """No control: stock waits in gloo, which nothing can interrupt, as NCCL's abort would."""
     (run,) = mcore.folders(tmp_path, "run")
     (tmp_path / "train.py").write_text(IN_PROCESS)
+    # No LOCAL_RANK, which would switch on its checks of the GPU.
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "STORE_PORT": free_port()}
     jobs = [
-        start(sys.executable, tmp_path / "train.py", run, RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=2,
+        start(sys.executable, tmp_path / "train.py", run, RANK=rank, WORLD_SIZE=2,
               **shared, **job_variables())
         for rank in range(2)
     ]  # fmt: skip
