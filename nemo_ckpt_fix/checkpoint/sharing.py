@@ -34,7 +34,8 @@ def obstacle(place: Path, attempt: Attempt, make_room: Callable[[], object]) -> 
         if not leads and not _sees(folder):
             blind = _BLIND.format(root.rank, root.ranks[0])
         elif root.index in witnesses:
-            durable.with_retries((folder / str(root.index)).touch, folder)
+            with suppress(FileNotFoundError, PermissionError):  # The leader will miss the answer.
+                durable.with_retries((folder / str(root.index)).touch, folder)
         blind = attempt.round("answer", blind)
         for index in witnesses if leads else ():
             if not blind and not _sees(folder / str(index)):

@@ -34,13 +34,15 @@ class Slab:
         ctypes.memset(address, 0, SLAB)  # The driver would fault the pages in under its lock.
         self.pinned = int(torch.cuda.cudart().cudaHostRegister(address, SLAB, _PORTABLE)) == 0
         if self.pinned:
-            weakref.finalize(self, _unpin, self._memory, address, os.getpid()).atexit = False
+            held = self._memory, address, os.getpid(), torch.cuda.current_device()
+            weakref.finalize(self, _unpin, *held).atexit = False
         return self.pinned
 
 
-def _unpin(keep_mapped: Any, address: int, owner: int) -> None:
+def _unpin(keep_mapped: Any, address: int, owner: int, gpu: int) -> None:
     if os.getpid() == owner:
-        torch.cuda.cudart().cudaHostUnregister(address)
+        with torch.cuda.device(gpu):  # Any thread may drop a slab.
+            torch.cuda.cudart().cudaHostUnregister(address)
 
 
 class Pool:

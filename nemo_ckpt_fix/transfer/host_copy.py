@@ -68,6 +68,7 @@ class HostCopy:
         arrived = buffers.mark(part.device)
 
         def empty() -> None:
+            torch.cuda.set_device(part.device)  # Or waiting would make a context on GPU 0.
             arrived.synchronize()
             for out, to, at, size in moves:
                 # Not copy_(), which would start a team of OpenMP threads from each of ours.
