@@ -128,9 +128,10 @@ def test_one_ranks_error_is_retried_if_transient_and_raised_on_all_if_not(device
         faults[:] = [ValueError("no such thing"), None] * (rank == 1)
         error = caught(adam.state_dict)
         assert_loads(assert_like_stock(adam), adam, build("remainders", device))
-        return type(error), str(error), type(error.__cause__)
+        assert isinstance(error, nemo_ckpt_fix.CheckpointError) and isinstance(error, ValueError)
+        return str(error), type(error.__cause__)
 
     outcomes = on(device, check)
     message = "gathering the optimizer's state failed: rank 1: ValueError: no such thing"
-    assert values(outcomes) == [(nemo_ckpt_fix.CheckpointError, message, ValueError)] * 2
+    assert values(outcomes) == [(message, ValueError)] * 2
     assert outcomes[1].log.count("retry 1 of 3") == 1

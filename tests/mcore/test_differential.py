@@ -12,7 +12,9 @@ REPLACE = "The destination is not empty"
 STRUCTURE = "The state's structure changes under cached plans"
 ONE_RANK = "Only some ranks meet an error"
 ARGUMENT = "`save` is given a state dict"
-INTENDED = (OVERLAP, REPLACE, STRUCTURE, ONE_RANK, ARGUMENT)
+#: These are not compared here. Upstream's own tests notice them.
+UNSEEN = ("An error is raised", "A save writes its data files", "A save succeeds")
+INTENDED = (OVERLAP, REPLACE, STRUCTURE, ONE_RANK, ARGUMENT, *UNSEEN)
 
 
 def play(program, folder, patched):
