@@ -9,6 +9,9 @@ from typing import Any
 
 import wrapt
 
+#: Most of a job's modules are in these, which import nothing that we patch.
+_HOLD_NO_ALIASES = ("torch.", "numpy.", "sympy.", "mpmath.", "networkx.", "scipy.", "pandas.")
+
 
 class _Wrapper(wrapt.FunctionWrapper):  # type: ignore[misc]
     """Pickles and copies as a plain function does. wrapt's own wrapper refuses to."""
@@ -84,8 +87,8 @@ def _rebind(replacements: dict[int, object]) -> None:
     """Make every `from x import y` that has already run point at the replacement of y."""
     if not replacements:
         return
-    for module in list(sys.modules.values()):
-        if issubclass(type(module), ModuleType):
+    for path, module in list(sys.modules.items()):
+        if issubclass(type(module), ModuleType) and not path.startswith(_HOLD_NO_ALIASES):
             # Not vars(): a lazy module would import itself on being asked.
             namespace = object.__getattribute__(module, "__dict__")
             if replacements.keys().isdisjoint(map(id, namespace.values())):

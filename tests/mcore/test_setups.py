@@ -95,7 +95,7 @@ def test_a_stand_in_for_a_process_group(tmp_path):
         saving = parallel.FullyParallelSaveStrategyWrapper(mcore.strategy(), group)
         save(mcore.replicated(3), path, sharded_strategy=saving)
         base = dc.strategies.torch.TorchDistLoadShardedStrategy()
-        loading = parallel.FullyParallelLoadStrategyWrapper(base, group)
+        loading = parallel.FullyParallelLoadStrategyWrapper(base, group, exchange_algo="broadcast")
         own_group = {"process_group": group} if MINOR >= 21 else {}
         loaded = dc.load(mcore.replicated(0), str(path), loading, **own_group)
         return all(torch.equal(loaded[key], each.data) for key, each in mcore.replicated(3).items())
@@ -111,7 +111,10 @@ def test_a_save_under_inference_mode_and_then_one_outside_it(tmp_path):
         save(state(2), second, "temporal")
         return loaded_step(first), loaded_step(second)
 
-    assert both(twice, tmp_path) == [(1, 2)] * 2
+    if torch.__version__ >= "2.13":  # Older gloo cannot work in that mode; NCCL can.
+        assert both(twice, tmp_path) == [(1, 2)] * 2
+    else:
+        assert run(lambda rank: twice(rank, tmp_path)) == [(1, 2)] * 2
 
 
 ALONE = {
