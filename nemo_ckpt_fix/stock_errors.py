@@ -1,6 +1,7 @@
 """A CheckpointError that is also the exception that stock raises, so that both are caught."""
 
 import functools
+import io
 import pickle
 from collections.abc import Iterable
 from contextlib import suppress
@@ -108,10 +109,26 @@ def _attributes(error: BaseException) -> dict[str, Any]:
     return {"args": error.args, **slots, **vars(error)}
 
 
+class _Small(pickle.Pickler):
+    """Gives up early: an AttributeError, for one, may hold the whole model."""
+
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream)
+
+    def persistent_id(self, value: Any) -> None:
+        size = getattr(value, "nbytes", 0) if hasattr(type(value), "nbytes") else 0
+        if self._stream.tell() + (size if isinstance(size, int) else 0) > _MOST_BYTES:
+            raise OverflowError
+
+    def dumps(self, value: object) -> bytes:
+        self.dump(value)
+        self.persistent_id(None)
+        return self._stream.getvalue()
+
+
 def _travels(value: object) -> bool:
     with suppress(Exception):
-        data = pickle.dumps(value)
-        if len(data) < _MOST_BYTES:
-            pickle.loads(data)
-            return True
+        pickle.loads(_Small().dumps(value))
+        return True
     return False

@@ -78,6 +78,8 @@ class Attempt:
             self._tried_on.add(channel)
             value, report = channel.exchange(step, value, merge, split, patient=patient)
             self.has_met = True
+            if self.outer:
+                self.outer.has_met = True
             if report is None:
                 return value
             self.record(report, channel)

@@ -18,12 +18,10 @@ from rig.mcore import MODES, dc, folders, on_stock, reload, save, state
 modes = pytest.mark.parametrize("mode", MODES)
 
 
-def raised_by(call, *args, **kwargs):
-    try:
-        call(*args, **kwargs)
-    except BaseException as error:
-        return error
-    raise AssertionError("nothing was raised")
+def raised_by(call, *args):
+    with pytest.raises(BaseException) as raised:
+        call(*args)
+    return raised.value
 
 
 def with_factory(step, action):

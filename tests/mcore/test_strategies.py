@@ -153,7 +153,9 @@ def test_another_tools_wrappers_on_the_same_functions(tmp_path, theirs):
         return loaded_step(ours), loaded_step(stock), len(records), calls
 
     calls = ["save", inner[1]] * 3 + ["load"] * 2
-    assert run(coexist, patched=False) == [(2, 3, 2, calls)] * 2
+    outcomes = launch(coexist, patched=False)
+    assert values(outcomes) == [(2, 3, 2, calls)] * 2
+    assert outcomes[0].log.count("has its own prepare_write_data") == mcore.OWN_ASYNC
 
 
 @pytest.mark.parametrize("override", ["prepare_local_plan", "write_preloaded_data"])
@@ -182,6 +184,7 @@ def test_a_subclass_of_the_writer(tmp_path, override):
     values(outcomes)
     assert (tmp_path / "called").exists() == (not writes)
     assert ("Theirs has its own write_preloaded" in outcomes[0].log) == writes
+    assert ("has its own" in outcomes[0].log) == writes
     assert reload(tmp_path / "ckpt") == 1
 
 

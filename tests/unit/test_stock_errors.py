@@ -58,3 +58,13 @@ def test_a_class_that_cannot_travel_or_be_combined_gives_way_to_its_base():
     error = combine("failed", (), [Local(), FileNotFoundError(), ImportError()])
     assert isinstance(error, Local) and isinstance(error, FileNotFoundError)
     assert isinstance(pickle.loads(pickle.dumps(error)), ValueError)
+
+
+def test_a_model_that_an_error_holds_stays_behind(monkeypatch):
+    pickled = []
+    monkeypatch.setattr(torch.Tensor, "__reduce_ex__", lambda *_: pickled.append(1))
+    error = AttributeError("no bias", name="bias", obj=torch.nn.Linear(1000, 1000, bias=False))
+    error.notes = [str(number) for number in range(100_000)]
+    relayed = unpack(pack(error))
+    assert (relayed.name, relayed.obj, hasattr(relayed, "notes")) == ("bias", None, False)
+    assert not pickled

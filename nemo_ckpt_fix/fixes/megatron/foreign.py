@@ -5,6 +5,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
+import wrapt
 from torch.distributed.checkpoint import filesystem
 
 from ...log import warn_once
@@ -38,6 +39,16 @@ def writes_its_own_way(writer: Any) -> bool:
         text = "%s has its own %s, so it writes its own way, which may start processes"
         warn_once(text, type(writer).__qualname__, ", ".join(found))
     return bool(found)
+
+
+def warn_of_wrappers(writer: Any, wrapped: Any) -> None:
+    """Around prepare_write_data they still run, but upstream's own is given no tensors."""
+    outermost = inspect.getattr_static(writer, "prepare_write_data")
+    if _is_foreign(wrapped) or not isinstance(outermost, wrapt.FunctionWrapper):
+        warn_once(
+            "%s has its own prepare_write_data. It runs, but finds write_buckets empty; if it"
+            " needs them, set NEMO_CKPT_FIX_DISABLE=filesystem_async", type(writer).__qualname__,
+        )  # fmt: skip
 
 
 def _is_foreign(function: Any) -> bool:

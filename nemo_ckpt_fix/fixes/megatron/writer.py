@@ -48,6 +48,7 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
     if foreign.writes_its_own_way(writer):
         wrapped(*args, **kwargs)
         return
+    foreign.warn_of_wrappers(writer, wrapped)
     plan, planner = calls.plan_and_planner(*args, **kwargs)
     # With no items, upstream sets its attributes without copying a tensor or starting a Manager.
     wrapped(dataclasses.replace(plan, items=[]), planner)
