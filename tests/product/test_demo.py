@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -7,8 +8,9 @@ from rig import command, output
 #: What stock megatron-core 0.16 must be seen to do, so that a broken scene is not taken for it.
 STOCK = {
     "Save from a daemonic worker process": "daemonic processes are not allowed to have children",
-    "Two async saves in flight": "reports success, but",
-    "Save to a directory still being saved": "reports success, but",
+    # Two saves race for one results queue, and stock may or may not notice.
+    "Two async saves in flight": "reports success, but|raised CheckpointException",
+    "Save to a directory still being saved": "reports success, but|raised CheckpointException",
     "One rank hits a file size limit; save again": "CheckpointException",
     "Forked children are killed (injected)": "rank 0 hangs; rank 1 hangs",
     "One rank's allocation fails once (injected)": "rank 0 hangs; rank 1 raised RuntimeError: NCCL",
@@ -25,4 +27,4 @@ def test_stock_fails_each_scene_in_its_own_way_and_patched_none():
         "saved; reloads with the right values"
     }
     for title, words in STOCK.items():
-        assert words in scenes[title]["stock"], scenes[title]
+        assert re.search(words, scenes[title]["stock"]), scenes[title]
