@@ -23,6 +23,12 @@ class Stub:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    def __getattr__(self, name: str) -> Any:
+        """Its attributes, so that a subclass of a plain class reads as that class does."""
+        if isinstance(self.state, dict) and name in self.state and not name.startswith("__"):
+            return self.state[name]
+        raise AttributeError(f"{self.name} has no {name}")
+
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.entries is None:
             self.entries = {}
