@@ -1,8 +1,12 @@
 """Generated programs, played stock and patched. Callers see the same, but for one short table."""
 
+import functools
 import os
 import pickle
 from collections import Counter
+
+import torch
+import torch.distributed as dist
 
 from rig import ROOT, faults, launch, mcore, programs, values
 
@@ -17,12 +21,25 @@ UNSEEN = ("An error is raised", "A save writes its data files", "A save succeeds
 INTENDED = (OVERLAP, REPLACE, STRUCTURE, ONE_RANK, ARGUMENT, *UNSEEN)
 
 
+def broadcast_any_dtype(broadcast, tensor, *args, **kwargs):
+    """As NCCL can, and gloo cannot."""
+    if not (tensor.is_complex() or "float8" in str(tensor.dtype)):
+        return broadcast(tensor, *args, **kwargs)
+    dense = tensor.contiguous()
+    if work := broadcast(dense.view(-1).view(torch.uint8), *args, **kwargs):
+        work.wait()
+    tensor.copy_(dense)
+    return work
+
+
 def play(program, folder, patched):
     """For each rank, what it saw of each step. Stock stops at its first error, if it has peers."""
     folder.mkdir()
 
     def on_rank(rank):
         mcore.pretend_cuda_is_the_cpu()
+        if not patched:
+            dist.broadcast = functools.partial(broadcast_any_dtype, dist.broadcast)
         player = programs.Player(program, folder)
         for number in range(len(program.steps)):
             seen = player.play(number)
@@ -89,7 +106,8 @@ def compare(program, stock, patched, counts):
                 if step.verb == "save":
                     assert found["argument"] == found["argument before"], where
                     counts[ARGUMENT] += expected["argument"] != expected["argument before"]
-                else:
+                # On CPU, upstream leaves such a replica's own tensor uninitialized.
+                elif not (step.parallel and step.target == "hollow"):
                     assert found.get("argument") == expected.get("argument"), where
         # What a failed save leaves differs too, and stock's peers may be lost in a collective.
         if failed and (program.world > 1 or step.verb in ("save", "finalize")):

@@ -71,7 +71,7 @@ def test_the_groups_time_out_is_raised_after_the_first_save(tmp_path):
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
         save(state(1), first)
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=60))
-        time.sleep(3 * rank)
+        time.sleep(4 * rank)
         save(state(2), second)
 
     run(lambda rank: late(rank, tmp_path))
