@@ -8,7 +8,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from . import settings
-from .errors import CheckpointError, NemoCkptFixError, PatchError, SettingsError
+from .errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    NemoCkptFixError,
+    PatchError,
+    SettingsError,
+)
 from .fixes import catalog
 from .metrics import SaveRecord, on_save
 from .patching.engine import FixStatus
@@ -16,6 +22,7 @@ from .version import __version__
 
 __all__ = [
     "CheckpointError",
+    "DamagedCheckpointError",
     "FixStatus",
     "NemoCkptFixError",
     "PatchError",

@@ -32,6 +32,16 @@ class CheckpointError(NemoCkptFixError):
         self.ranks = ranks
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A load has proof that what is on storage is not what was saved. Every rank raises it.
+
+    `path` is the checkpoint, `file` the first damaged file in it, and `tensor` the key, or None.
+    """
+
+    path = file = ""
+    tensor: str | None = None
+
+
 class GateError(Exception):
     """Upstream's code does not have the shape that a patch was written for."""
 

@@ -21,6 +21,17 @@ class SaveRecord:
     transport: str
 
 
+@dataclass(frozen=True)
+class LoadRecord:
+    path: str
+    #: Of the records that all ranks read. 0 if a reader other than ours read them.
+    bytes: int
+    #: How many of those bytes had no CRC to be checked against.
+    unchecked_bytes: int
+    total_seconds: float
+    retries: int
+
+
 _callbacks: list[Callable[[SaveRecord], object]] = []
 
 
@@ -48,3 +59,12 @@ def publish(record: SaveRecord) -> None:
         except Exception:
             # The checkpoint is complete, and the other ranks have been told so.
             logger.exception("rank %d: the on_save callback %r failed", rank(), callback)
+
+
+def publish_load(record: LoadRecord) -> None:
+    if rank() == 0:
+        checked = "all" if record.bytes and not record.unchecked_bytes else "NOT ALL"
+        logger.info(
+            "loaded %r: bytes=%d total=%.2fs retries=%d checked=%s",
+            record.path, record.bytes, record.total_seconds, record.retries, checked,
+        )  # fmt: skip

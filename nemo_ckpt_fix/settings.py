@@ -54,6 +54,7 @@ class Settings:
     strict: bool = _setting(False, _switch, local=True)
     autoload: bool = _setting(False, _switch, local=True)
     overwrite: bool = _setting(True, _switch)
+    salvage: bool = _setting(False, _switch, local=True)
     timeout: float | None = _setting(None, _number(float, 0.1))
     retries: int = _setting(3, _number(int, 0))
     backoff: float = _setting(0.5, _number(float, 0))

@@ -1,4 +1,4 @@
-"""Reads that see one checkpoint, even while a save replaces it.
+"""A call to load. It sees one checkpoint, even while a save replaces it.
 
 The marker leaves before any file changes, and never comes back as it was. So whatever is read
 between two looks that find the same marker belongs to one checkpoint.
@@ -6,18 +6,27 @@ between two looks that find the same marker belongs to one checkpoint.
 
 import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .. import log, settings
+from .. import log, metrics, settings
+from ..distributed.attempt import Aborted, Attempt
+from ..distributed.channel import add_up
 from ..distributed.failures import interruption
+from ..distributed.lockstep import ALONE, LockStep
 from ..errors import CheckpointError, Retryable
 from ..format.layout import MARKER
 from ..stock_errors import combine
 from ..storage import commit
-from .calls import is_remote, shown
+from ..storage.verify import Problem
+from . import diagnosis
+from .calls import collector_paused, is_remote, shown
+from .diagnosis import Evidence
 
 T = TypeVar("T")
 Fingerprint = tuple[int, ...] | None
@@ -72,3 +81,83 @@ def read_alone(path: Any, read: Callable[[Fingerprint], T], error: Sequence[type
         except CheckpointError as own:
             raise combine(str(own), own.ranks, [own, *error]) from own.__cause__
     raise AssertionError("unreachable")
+
+
+_current: ContextVar["Load | None"] = ContextVar("load", default=None)
+
+
+def current() -> "Load | None":
+    return _current.get()
+
+
+@dataclass
+class Load:
+    path: Any
+    error: Sequence[type] = ()
+    evidence: Evidence = field(default_factory=Evidence)
+
+    def found(self, problem: Problem) -> None:
+        """Damage that a second look has confirmed. Returns only to a job that is salvaging."""
+        if not settings.current().salvage:
+            self.evidence.damage = problem
+            raise diagnosis.damaged(self.path, problem)
+        log.logger.warning(
+            "rank %d: %s is damaged, and is loaded all the same (NEMO_CKPT_FIX_SALVAGE): %s",
+            log.rank(), shown(self.path), problem,
+        )  # fmt: skip
+
+    def alone(self, read: Callable[[Fingerprint], T]) -> T:
+        """Read a part of the checkpoint that needs no other rank."""
+        if (outer := current()) and str(outer.path) == str(self.path):
+            return read(fingerprint(self.path))
+
+        def once(found: Fingerprint) -> T:
+            self.evidence = Evidence()
+            return read(found)
+
+        with self._explained(ALONE):
+            return read_alone(self.path, once, self.error)
+
+    def together(
+        self,
+        read: Callable[[Fingerprint, Attempt], T],
+        group: Any,
+        subgroups: Iterable[Any],
+        rollback: Callable[[], object],
+    ) -> T:
+        began = time.monotonic()
+
+        def body(attempt: Attempt) -> tuple[T, metrics.LoadRecord]:
+            self.evidence = Evidence()
+            with unchanged(self.path) as found:
+                # No rank reads before all have looked, so all have seen the same checkpoint.
+                attempt.round("load")
+                result = read(found, attempt)
+            own = self.evidence.bytes, self.evidence.unchecked
+            size, unchecked = attempt.round("tally", own, add_up)
+            seconds = time.monotonic() - began
+            return result, metrics.LoadRecord(
+                str(self.path), size, unchecked, seconds, attempt.number
+            )
+
+        what = f"loading {shown(self.path)}"
+        with collector_paused(), self._explained(group):
+            step = LockStep(what, group, subgroups, True, rollback, error=self.error)
+            result, record = step.run(body)
+        metrics.publish_load(record)
+        return result
+
+    @contextmanager
+    def _explained(self, group: Any) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        except BaseException as error:  # torch's CheckpointException is no Exception.
+            if isinstance(error, Aborted) or interruption(error, log.rank()):
+                raise
+            explained = diagnosis.explain(self.path, self.evidence, error, group)
+            if explained is error:
+                raise
+            raise explained from error
+        finally:
+            _current.reset(token)

@@ -47,6 +47,8 @@ class Save:
             with transaction.entered():
                 self._begin(attempt)
                 result = upstream(transaction, attempt)
+                for callback in transaction.once_planned:
+                    callback()
                 transaction.flush()
                 if self.blocking or result is None:
                     transaction.commit(attempt)

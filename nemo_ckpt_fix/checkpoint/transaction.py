@@ -12,7 +12,7 @@ import itertools
 import operator
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -21,6 +21,7 @@ from typing import Any
 
 from .. import settings
 from ..distributed.attempt import Attempt
+from ..distributed.channel import add_up
 from ..errors import NotRetryable
 from ..format import index, layout
 from ..storage import commit, destination, durable
@@ -90,6 +91,8 @@ class Transaction:
         self.marked = False
         #: The wrapped functions that this save has come through.
         self.entry_points: list[object] = []
+        #: Called if upstream's validation and planning succeed.
+        self.once_planned: list[Callable[[], object]] = []
         #: Over all ranks, once committed: bytes written, and files that were written again.
         self.bytes = self.rewrites = 0
         self._number = next(_numbers)
@@ -278,9 +281,7 @@ class Transaction:
     def _tally(self, attempt: Attempt) -> None:
         locations, rewrites = self.job.result() if self.job else ([], 0)
         own = sum(each.length for each in locations), rewrites
-        self.bytes, self.rewrites = attempt.round(
-            "tally", own, lambda first, second: tuple(map(operator.add, first, second))
-        )
+        self.bytes, self.rewrites = attempt.round("tally", own, add_up)
 
     def abort(self) -> None:
         """Does nothing to one that has ended already."""

@@ -2,6 +2,7 @@
 
 from .. import settings
 from ..distributed.attempt import Attempt, current
+from ..distributed.channel import add_up
 from ..transfer.writer import WriteJob
 
 _STALL_WITHOUT_A_GROUP = 1800.0
@@ -22,8 +23,10 @@ def all_ended(job: WriteJob | None, attempt: Attempt, *, blocking: bool) -> bool
     while True:
         if job:
             job.wait(min(0.5, attempt.root.timeout / 8) if blocking else 0, attempt.root.timeout)
-        own = (job.running, job.failed) if job else (False, False)
-        running, failed = attempt.round("writing", own, lambda a, b: (a[0] or b[0], a[1] or b[1]))
+        own = (job.running, job.failed, job.written, job.size) if job else (0, 0, 0, 0)
+        running, failed, written, size = attempt.round("writing", own, add_up)
+        if job:
+            job.ticker.tick(written, size)
         if failed or not running or not blocking:
             return bool(failed or not running)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..format import layout
-from ..storage.verify import Report, verify
+from ..storage.verify import Report, holds_a_save, verify
 
 #: NeMo's deepest is RUN/VERSION/checkpoints/NAME/weights.
 _MOST_DEPTH = 5
@@ -19,19 +19,12 @@ _STEP = re.compile(r"(?:iter_|step[=_])(\d+)")
 _SHOWN_PROBLEMS = 10
 
 
-def _is_checkpoint(folder: Path, names: list[str]) -> bool:
-    if set(layout.own_files(folder, names)) - {layout.MARKER} or layout.stages(names):
-        return True
-    # Other tools also call files metadata.json, so its name alone proves nothing.
-    return layout.MARKER in names and b"sharded_backend" in (folder / layout.MARKER).read_bytes()
-
-
 def _find(folder: Path, seen: set[Path], depth: int = 0) -> Iterator[Path]:
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
     names = os.listdir(folder)
-    if _is_checkpoint(folder, names):
+    if holds_a_save(folder, names):
         yield folder
     elif depth < _MOST_DEPTH:
         for name in sorted(names):

@@ -15,11 +15,11 @@ from functools import partial, reduce
 from queue import Empty
 from typing import Any, NamedTuple
 
+from ..threads import Outcome, collect, deliver, try_to_start, within
 from .failures import Failure, FailureReport
 from .generation import BRIEFLY, Generation, Verdict
 from .links import Link, StoreLink
 from .monitor import Monitor, Wait
-from .threads import Outcome, collect, deliver, try_to_start, within
 
 Merge = Callable[[Any, Any], Any]
 Split = Callable[[Any, range], Any]
@@ -46,6 +46,10 @@ class _Message(NamedTuple):
     value: Any
     report: FailureReport | None
     patient: bool
+
+
+def add_up(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(a + b for a, b in zip(first, second, strict=True))
 
 
 def whichever(first: Any, second: Any) -> Any:

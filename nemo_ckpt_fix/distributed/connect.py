@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from .. import log, settings
+from ..threads import within
 from ..version import __version__
 from . import network
 from .channel import Channel, ChannelClosed
 from .generation import BRIEFLY, Generation, Verdict
 from .links import GlooLink
 from .monitor import name_ranks
-from .threads import within
 
 #: The longest of torch's defaults.
 _DEFAULT_TIMEOUT = 1800.0

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from .threads import within
+from ..threads import within
 
 #: How long a store gets for a question that has a fallback. Its host may be the rank that died.
 BRIEFLY = 3.0

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from ..log import logger
 from ..progress import STORAGE
+from ..threads import try_to_start, within
 from .generation import BRIEFLY
-from .threads import try_to_start, within
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

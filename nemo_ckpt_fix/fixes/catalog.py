@@ -5,10 +5,12 @@ from ..patching import gates
 from ..patching.engine import Engine, Patch
 from ..settings import PREFIX, Settings, suggestion
 
-_APEX, _ASYNC, _SAVE, _GUARD = FIXES = (
+_APEX, _ASYNC, _SAVE, _READER, _REUSE, _GUARD = FIXES = (
     "apex_state_dict",
     "filesystem_async",
     "dist_checkpointing",
+    "reader",
+    "plan_reuse",
     "nccl_guard",
 )
 #: These sit on the training path, so they run only when asked for.
@@ -80,12 +82,28 @@ PATCHES = (
     Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.save", "strategy_gate", {
         "checkpoint.FileSystemWriter.storage_meta?": "storage_meta",
     }),
-    Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.load", "reader_gate", {
+    Patch(_READER, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reader", "gate", {
         "checkpoint.FileSystemReader.read_data": "read_data",
+        "checkpoint.FileSystemReader.read_metadata": "read_metadata",
+    }),
+    # A target takes only the first of our wrappers, so this is for when that one is off.
+    Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reader", "gate", {
+        "checkpoint.FileSystemReader.read_data": "read_as_upstream",
     }),
     Patch(_ASYNC, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.sync_writer", "gate", {
         "_get_filesystem_writer?": "get_filesystem_writer",
         "TorchDistSaveShardedStrategy.save": "strategy_save",
+    }),
+    Patch(_REUSE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reuse", "gate", {
+        "TorchDistSaveShardedStrategy.async_save": "async_save",
+        "mcore_to_pyt_state_dict": "mcore_to_pyt_state_dict",
+        "MCoreSavePlanner.create_global_plan": "create_global_plan",
+    }),
+    Patch(_REUSE, f"{_MCORE}.validation", f"{_ADAPTERS}.reuse", "no_gate", {
+        "determine_global_metadata?": "determine_global_metadata",
+    }),
+    Patch(_REUSE, f"{_MCORE}.strategies.fully_parallel", f"{_ADAPTERS}.reuse", "no_gate", {
+        "determine_main_replica_uniform_distribution?": "determine_distribution",
     }),
     _host_torch(f"{_MCORE}.serialization", "DurableSave"),
     _host_torch(f"{_MCORE}.strategies.common", "DurableSave"),
@@ -98,6 +116,10 @@ PATCHES = (
 
 ENGINE = Engine(PATCHES)
 gates.upstream_packages.update(("megatron", "apex", "nvidia_resiliency_ext"))
+
+
+def is_applied(fix: str) -> bool:
+    return ENGINE.status()[fix].state == "applied"
 
 
 def chosen(settings: Settings) -> frozenset[str]:

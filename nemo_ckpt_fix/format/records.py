@@ -1,4 +1,4 @@
-"""torch.save records: the framing that makes one of a tensor's data, and the check of one.
+"""torch.save records: the framing that makes one of a tensor's data, and its CRC.
 
 A record is a zip archive without compression. Its data's CRC comes after the data, so a tensor
 can be streamed into the file piece by piece, and the rest depends on dtype and shape alone.
@@ -6,18 +6,12 @@ torch.save builds the same for each tensor while holding the GIL, which stalls t
 """
 
 import functools
-import io
 import math
-import os
 import pickle
 import struct
 import sys
-import zipfile
 import zlib
-from collections.abc import Callable
 from typing import NamedTuple
-
-from . import unpickler
 
 #: For each dtype that can be framed: torch's name for its storage, and its size in bytes.
 DTYPES = {
@@ -35,7 +29,6 @@ _DATA = b"archive/data/0"
 #: Up to this size a CRC takes about as long as passing the GIL between two threads.
 _QUICK = 128 << 10
 _ZLIB_KEEPS_THE_GIL = 5 << 10
-_CHUNK = 4 << 20
 
 
 class Framing(NamedTuple):
@@ -144,65 +137,3 @@ def join_crcs(first: int, second: int, second_length: int) -> int:
         if second_length >> bit & 1:
             first = _times(_shift(bit), first)
     return first ^ second
-
-
-class _Slice(io.RawIOBase):
-    """Part of a file, as if it were all of it."""
-
-    def __init__(self, descriptor: int, offset: int, length: int) -> None:
-        self._descriptor, self._offset, self._length, self._at = descriptor, offset, length, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, position: int, whence: int = 0) -> int:
-        position += (0, self._at, self._length)[whence]
-        if position < 0:
-            raise OSError("seek before the start of the record")
-        self._at = position
-        return position
-
-    def read(self, size: int = -1) -> bytes:
-        left = max(self._length - self._at, 0)
-        data = os.pread(
-            self._descriptor, left if size < 0 else min(size, left), self._offset + self._at
-        )
-        self._at += len(data)
-        return data
-
-
-def parse(descriptor: int, offset: int, length: int) -> zipfile.ZipFile:
-    """The record at that place in a file. With damage, any use of it can raise anything."""
-    return zipfile.ZipFile(_Slice(descriptor, offset, length))
-
-
-def starts_at_its_offset(record: zipfile.ZipFile) -> bool:
-    """A zip is read from its end, so it also opens with other bytes before it."""
-    return not min(entry.header_offset for entry in record.infolist())
-
-
-def has_crcs(record: zipfile.ZipFile) -> bool:
-    return any(entry.CRC for entry in record.infolist())
-
-
-def read_through(record: zipfile.ZipFile, quick: bool, progress: Callable[[int], None]) -> None:
-    """Raises on a wrong header and, unless `quick`, on a wrong CRC."""
-    done = 0
-    for entry in record.infolist():
-        with record.open(entry) as content:
-            while not quick and (chunk := content.read(_CHUNK)):
-                progress(done := done + len(chunk))
-
-
-def mismatch(record: zipfile.ZipFile, dtype: str, expected: tuple[int, ...]) -> str | None:
-    """How the record differs from the tensor that the index promises, if it does."""
-    with record.open(next(n for n in record.namelist() if n.endswith("/data.pkl"))) as content:
-        tensor = unpickler.load(content)
-    if not getattr(tensor, "name", "").startswith("torch._utils._rebuild_tensor"):
-        return None if isinstance(tensor, unpickler.Stub) else "holds an object, not a tensor"
-    (_, storage, *_), _, shape = tensor.args[:3]
-    if dtype in DTYPES and storage.name != f"torch.{DTYPES[dtype][0]}Storage":
-        return f"holds a {storage.name} where the index says {dtype}"
-    if math.prod(shape) != math.prod(expected):
-        return f"holds shape {tuple(shape)} where the index says {expected}"
-    return None

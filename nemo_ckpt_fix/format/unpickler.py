@@ -1,8 +1,11 @@
 """A restricted unpickler: nothing that a pickle names is imported or called."""
 
+import functools
 import pickle
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import IO, Any
+
+from . import opcodes
 
 
 class Stub:
@@ -38,22 +41,27 @@ class Stub:
         """Lets a subclass of list be read. Its items are not needed."""
 
 
-class _Restricted(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes], plain: Collection[str]) -> None:
-        super().__init__(stream)
-        self._plain = plain
-        self._classes: dict[str, type] = {"torch.Size": tuple}
+#: For a module and a name in it, what is to stand for that. It may raise on the name.
+Lookup = Callable[[str, str], Any]
 
-    def find_class(self, module: str, name: str) -> type:
-        if (path := f"{module}.{name}") not in self._classes:
-            # Classes of its own, because a pickle can set attributes on whatever it is given.
-            self._classes[path] = type(name, () if name in self._plain else (Stub,), {"name": path})
-        return self._classes[path]
+
+def stub_class(module: str, name: str) -> Any:
+    # A class of its own, because a pickle can set attributes on whatever it is given.
+    return type(name, (Stub,), {"name": f"{module}.{name}"})
+
+
+class _Restricted(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], lookup: Lookup) -> None:
+        super().__init__(stream)
+        self._lookup = functools.cache(lookup)
+
+    def find_class(self, module: str, name: str) -> Any:
+        return self._lookup(module, name)
 
     def persistent_load(self, identity: Any) -> Any:
         return identity
 
 
-def load(stream: IO[bytes], plain: Collection[str] = ()) -> Any:
-    """Objects of the `plain` classes get their attributes as usual, which runs no Python code."""
-    return _Restricted(stream, plain).load()
+def load(stream: IO[bytes], lookup: Lookup = stub_class) -> Any:
+    opcodes.check(stream)
+    return _Restricted(stream, lookup).load()

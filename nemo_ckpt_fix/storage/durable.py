@@ -6,7 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from .. import log, settings
 from ..errors import is_transient_io_error
@@ -49,6 +49,15 @@ def with_retries(operation: Callable[[], T], path: StrPath) -> T:
             if not should_retry(name_file(error, path), retry, "doing it again"):
                 raise
     raise AssertionError("unreachable")
+
+
+def after(parts: list[Any], done: int) -> list[Any]:
+    """What remains of these buffers once a vectored read or write has moved that many bytes."""
+    for index, part in enumerate(parts):
+        if len(part) > done:
+            return [memoryview(part)[done:], *parts[index + 1 :]]
+        done -= len(part)
+    return []
 
 
 def start_writeback(descriptor: int, size: int) -> None:

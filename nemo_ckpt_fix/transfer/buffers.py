@@ -1,6 +1,7 @@
 """Host memory for copies from the GPU: equal slabs, pinned where possible, and a bounded pool."""
 
 import ctypes
+import math
 import mmap
 import os
 import threading
@@ -28,6 +29,11 @@ class Slab:
             self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
         self.view = memoryview(self._memory)
         self.pinned = False
+
+    def values(self, at: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+        """A tensor of the bytes from `at` on, which has to be a multiple of the dtype's size."""
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return self.tensor.view(dtype).as_strided(shape, strides, at // dtype.itemsize)
 
     def pin(self) -> bool:
         address = self.tensor.data_ptr()

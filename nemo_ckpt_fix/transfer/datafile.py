@@ -37,7 +37,7 @@ class DataFile:
         self._stream: Any = None
         self._turn = threading.Condition()
         self._next = 0
-        self._size = self._record_start = self._crc = 0
+        self.size = self._record_start = self._crc = 0
 
     def append(self, index: int, pieces: list[Prepared], last: bool) -> None:
         with self._turn:
@@ -48,12 +48,12 @@ class DataFile:
             self._stream, self.created = self._opener(self.path), True
         self._write(self._frame(pieces))
         if last:
-            self.progress.note(self._size)
+            self.progress.note(self.size)
             if self._is_local():
                 durable.fsync(self._stream.fileno())
             self._stream.close()  # NFS reports errors here, and an object store uploads here.
         elif self._is_local():
-            durable.start_writeback(self._stream.fileno(), self._size)
+            durable.start_writeback(self._stream.fileno(), self.size)
         self.progress.note()
         with self._turn:
             self._next += 1
@@ -76,14 +76,14 @@ class DataFile:
         parts: list[memoryview | bytes] = []
         for piece, data, crc in pieces:
             if piece.first:
-                self._record_start = self._size
+                self._record_start = self.size
             self._crc = crc if piece.first else records.join_crcs(self._crc, crc, len(data))
             head = piece.framing.head if piece.framing and piece.first else b""
             tail = piece.framing.close(self._crc) if piece.framing and piece.last else b""
             parts += (head, data, tail)
-            self._size += len(head) + len(data) + len(tail)
+            self.size += len(head) + len(data) + len(tail)
             if piece.last:
-                length = self._size - self._record_start
+                length = self.size - self._record_start
                 self.locations.append(Location(piece.key, self.name, self._record_start, length))
         return parts
 
@@ -96,10 +96,4 @@ class DataFile:
         while parts:
             self.progress.note(sum(map(len, parts[:_MOST_BUFFERS])))
             written = os.writev(self._stream.fileno(), parts[:_MOST_BUFFERS])
-            whole = 0
-            while whole < len(parts) and len(parts[whole]) <= written:
-                written -= len(parts[whole])
-                whole += 1
-            parts = parts[whole:]
-            if parts:
-                parts[0] = memoryview(parts[0])[written:]
+            parts = durable.after(parts, written)

@@ -133,7 +133,7 @@ def partition(items: Sequence[tuple[int, Item]], files: int) -> list[list[tuple[
     return [share for share in shares if share]
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
+def is_plain(tensor: torch.Tensor) -> bool:
     """Whether the tensor's memory, as it lies, is all there is to save."""
     return (
         type(tensor) is torch.Tensor
@@ -165,7 +165,7 @@ def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
         if isinstance(item, bytes):
             with_room().pieces.append(Piece(key, item))
             continue
-        if not _is_plain(item):
+        if not is_plain(item):
             # A segment each, so that no thread holds more than one serialized tensor.
             unusual.append(Segment([Piece(key, item)]))
             continue

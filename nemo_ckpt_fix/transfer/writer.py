@@ -17,6 +17,7 @@ import torch
 from .. import settings
 from ..errors import NotRetryable, is_transient_io_error
 from ..log import logger, rank
+from ..progress import Ticker
 from ..storage import durable
 from . import buffers
 from .buffers import POOL, Slab
@@ -60,6 +61,8 @@ class WriteJob:
         self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self._progress_at = time.monotonic()
         self._thread_count = buffers.ring_size()
+        self.size = sum(segment.size for segment in self._segments())
+        self.ticker = Ticker(f"saving {self.folder!r}: the ranks have written")
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self.slot, self.folder, self._files, self._opener
@@ -121,6 +124,10 @@ class WriteJob:
     def running(self) -> bool:
         thread = self._awaited()
         return thread is not None and thread.is_alive() and not self._stopped
+
+    @property
+    def written(self) -> int:
+        return sum(file.size for file in self._open) if self.running else self.size
 
     def wait(self, seconds: float, stall: float) -> None:
         """Wait that long at most. A job that has written nothing for `stall` seconds fails."""

@@ -1,4 +1,4 @@
-"""Finds other tools' changes to how files are written. Our writer would pass them by."""
+"""Finds other tools' changes to how files are written and read. Ours would pass them by."""
 
 import inspect
 import sys
@@ -32,6 +32,16 @@ def changes(writer: Any) -> list[str]:
     if getattr(writer, "open_file", open) is not open:
         found.add("open_file")
     return sorted(found)
+
+
+def reader_changes(reader: Any, read_data: Any) -> list[str]:
+    """A subclass's read_data is no obstacle: it has run, and has called the one that we wrap."""
+    found = {
+        "read_data": read_data,
+        "_slice_file": getattr(reader, "_slice_file", None),
+        "file system": getattr(getattr(reader, "fs", None), "create_stream", None),
+    }
+    return [name for name, function in found.items() if _is_foreign(function)]
 
 
 def writes_its_own_way(writer: Any) -> bool:

@@ -5,23 +5,16 @@ from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
-import wrapt
 
-from ...checkpoint.calls import collector_paused, shown
-from ...checkpoint.load import Fingerprint, read_alone, unchanged
-from ...distributed.attempt import Attempt, current
-from ...distributed.lockstep import ALONE, LockStep
+from ...checkpoint.load import Fingerprint, Load, current, read_alone
+from ...distributed.attempt import Attempt
+from ...distributed.lockstep import ALONE
 from ...patching import gates
-from ...progress import STORAGE
-from . import calls, plans
+from . import calls, plans, reader
 
 
 def gate(module: ModuleType) -> None:
     gates.need_parameters(module.load, "sharded_state_dict checkpoint_dir sharded_strategy")
-
-
-def reader_gate(module: ModuleType) -> None:
-    gates.need_parameters(module.checkpoint.FileSystemReader.read_data, "plan planner")
 
 
 def config_gate(module: ModuleType) -> None:
@@ -44,9 +37,11 @@ def read(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
 
     def once(found: Fingerprint) -> Any:
         plans.forget_index_unless(found)
+        if wrapped.__name__ == "load_common_state_dict":
+            reader.check_common_state()
         return wrapped(*args, **kwargs)
 
-    return read_alone(path, once, calls.own_errors())
+    return Load(path, calls.own_errors()).alone(once)
 
 
 def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
@@ -55,31 +50,20 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     state = given["sharded_state_dict"]
     restore = calls.restorer(state)
 
-    def once(found: Fingerprint) -> Any:
+    def once(found: Fingerprint, attempt: Attempt | None = None) -> Any:
         restore()
+        if attempt:
+            plans.forget_if_stale(strategy, state, attempt)
         plans.forget_index_unless(found)
+        reader.check_common_state()
         return wrapped(*args, **kwargs)
 
-    def body(attempt: Attempt) -> Any:
-        with unchanged(path) as found:
-            # No rank reads before all have looked, so all have seen the same checkpoint.
-            attempt.round("load")
-            restore()
-            plans.forget_if_stale(strategy, state, attempt)
-            plans.forget_index_unless(found)
-            return wrapped(*args, **kwargs)
-
-    if not dist.is_initialized():
-        return read_alone(path, once, calls.own_errors())
-    with collector_paused():
-        return LockStep(
-            f"loading {shown(path)}",
-            _who_loads(given, wrapped),
-            calls.subgroups(strategy),
-            retry=True,
-            rollback=lambda: plans.forget(strategy),
-            error=calls.own_errors(),
-        ).run(body)
+    whole, outer = Load(path, calls.own_errors()), current()
+    # load is bound in two modules, so we may be on both sides of another tool's wrapper.
+    if not dist.is_initialized() or (outer and str(outer.path) == str(path)):
+        return whole.alone(once)
+    group = _who_loads(given, wrapped)
+    return whole.together(once, group, calls.subgroups(strategy), lambda: plans.forget(strategy))
 
 
 def _who_loads(given: dict[str, Any], load: Any) -> Any:
@@ -114,33 +98,3 @@ def _backend(given: dict[str, Any]) -> str:
     with suppress(Exception):  # The load meets this again, where its peers hear of it.
         return str(maybe_load_config(str(given["checkpoint_dir"])).sharded_backend)
     return "torch_dist"
-
-
-class _NotingProgress(wrapt.ObjectProxy):  # type: ignore[misc]
-    """A planner, which the reader calls after each record."""
-
-    def __init__(self, planner: Any, largest: int) -> None:
-        super().__init__(planner)
-        self._self_largest = largest
-
-    def load_bytes(self, *args: Any, **kwargs: Any) -> Any:
-        STORAGE.note(self._self_largest)
-        return self.__wrapped__.load_bytes(*args, **kwargs)
-
-    def commit_tensor(self, *args: Any, **kwargs: Any) -> Any:
-        STORAGE.note(self._self_largest)
-        return self.__wrapped__.commit_tensor(*args, **kwargs)
-
-
-def read_data(wrapped: Any, reader: Any, args: Any, kwargs: Any) -> Any:
-    """Tells this rank's peers that it is slow and not dead."""
-    if current() is None:
-        return wrapped(*args, **kwargs)
-    plan, planner = calls.plan_and_planner(*args, **kwargs)
-    places = (reader.storage_data.get(item.storage_index) for item in plan.items)
-    largest = max((place.length for place in places if place), default=0)
-    STORAGE.note(largest)
-    try:
-        return wrapped(plan, _NotingProgress(planner, largest))
-    finally:
-        STORAGE.note()

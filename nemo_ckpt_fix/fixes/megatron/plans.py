@@ -49,7 +49,7 @@ def forget(strategy: Any) -> None:
 def forget_index_unless(checkpoint: object) -> None:
     """Upstream caches an index by its path alone, for the life of the process."""
     global _index_of
-    if checkpoint != _index_of:
+    if checkpoint is None or checkpoint != _index_of:
         for name in _CACHING_READERS:
             reader = getattr(sys.modules.get(name), "CachedMetadataFileSystemReader", None)
             getattr(reader, "clear_metadata_cache", lambda: None)()

@@ -37,9 +37,9 @@ def get_filesystem_writer(wrapped: Any, instance: None, args: Any, kwargs: Any) 
 def _write_data(folder: Any, writer: Any, plan: Any, planner: Any) -> Future[Any]:
     done: Future[Any] = Future()
     try:
-        job, _ = async_writer.plan_job(folder, writer, plan, planner)
+        job, indexes = async_writer.plan_job(folder, writer, plan, planner)
         async_writer.write(job)
-        done.set_result(async_writer.results(job, [item.index for item in plan.items]))
+        done.set_result(async_writer.results(job, indexes))
     except (Aborted, ChannelClosed):
         raise
     except BaseException as error:

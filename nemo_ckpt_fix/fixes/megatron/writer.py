@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 import wrapt
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.storage import WriteResult
 
 from ...checkpoint import writers
-from ...checkpoint.transaction import State, Transaction, writing_to
+from ...checkpoint.transaction import State, writing_to
 from ...distributed.attempt import current
 from ...distributed.failures import original
 from ...errors import NotRetryable
@@ -21,7 +22,7 @@ from ...patching import gates
 from ...transfer import segments
 from ...transfer.results import Slot
 from ...transfer.writer import WriteJob, open_new, open_over
-from . import calls, foreign
+from . import calls, foreign, reuse
 
 
 def gate(module: ModuleType) -> None:
@@ -54,44 +55,47 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
     wrapped(dataclasses.replace(plan, items=[]), planner)
 
     folder = getattr(writer, "checkpoint_dir", writer.path)
-    job, transaction = plan_job(folder, writer, plan, planner)
-    if not (transaction and transaction.blocking):
+    job, indexes = plan_job(folder, writer, plan, planner)
+    if not is_awaited(job):
         job.snapshot()
-    writer._nemo_ckpt_fix = job, [item.index for item in plan.items]
+    writer._nemo_ckpt_fix = job, indexes
 
 
-def plan_job(
-    folder: Any, writer: Any, plan: Any, planner: Any
-) -> tuple[WriteJob, Transaction | None]:
-    """A job, and the transaction that it has joined. A caller may also use a writer by itself."""
+def plan_job(folder: Any, writer: Any, plan: Any, planner: Any) -> tuple[WriteJob, list[Any]]:
+    """A job, and its items' names in the index. It joins the transaction, if there is one."""
+    resolved = reuse.complete([(item, _resolve(planner, item)) for item in plan.items])
     transaction = writing_to(folder)
     if transaction and transaction.state is not State.OPEN:
         transaction = None
     opener = open_new if transaction and transaction.stage else open_over
     if calls.goes_to_remote_storage(folder):
         opener = _open_remote
-    job = WriteJob(str(folder), _files(writer, plan, planner), opener)
+    job = WriteJob(str(folder), _files(writer, plan.storage_data.prefix, resolved), opener)
     if transaction:
         transaction.plan(job)
-    return job, transaction
+    return job, [item.index for item, _ in resolved]
 
 
-def _files(writer: Any, plan: Any, planner: Any) -> dict[str, list[segments.Segment]]:
+def _resolve(planner: Any, item: Any) -> segments.Item:
+    data = planner.resolve_data(item)
+    return data.detach() if isinstance(data, torch.Tensor) else bytes(data.getvalue())
+
+
+def _files(
+    writer: Any, stem: str, resolved: list[tuple[Any, segments.Item]]
+) -> dict[str, list[segments.Segment]]:
     hint = getattr(writer, "separation_hint", None)
     by_prefix: dict[str, list[tuple[int, segments.Item]]] = {}
-    for key, item in enumerate(plan.items):
-        data = planner.resolve_data(item)
+    for key, (item, data) in enumerate(resolved):
         # Callers remove the hinted tensors later by deleting the files that start with the hint.
         prefix = hint if hint and item.index.fqn.startswith(hint) else ""
-        by_prefix.setdefault(prefix, []).append(
-            (key, data.detach() if isinstance(data, torch.Tensor) else data.getvalue())
-        )
+        by_prefix.setdefault(prefix, []).append((key, data))
     files: dict[str, list[segments.Segment]] = {}
     world = dist.get_world_size() if dist.is_initialized() else 1
     for prefix, items in by_prefix.items():
         count = segments.file_count(sum(segments.size_of(data) for _, data in items), world)
         for share in segments.partition(items, count):
-            files[f"{prefix}{plan.storage_data.prefix}{len(files)}.distcp"] = segments.cut(share)
+            files[f"{prefix}{stem}{len(files)}.distcp"] = segments.cut(share)
     return files
 
 
@@ -130,8 +134,12 @@ def results(job: WriteJob, indexes: list[Any]) -> list[WriteResult]:
         locations, _ = job.result()
     finally:
         job.close()
+    # Pickle would store each name once. With two copies, damage to either shows.
+    copies = [
+        MetadataIndex(each.fqn.encode().decode(), each.offset, each.index) for each in indexes
+    ]
     return [
-        WriteResult(indexes[key], length, _StorageInfo(file, offset, length))
+        WriteResult(copies[key], length, _StorageInfo(file, offset, length))
         for key, file, offset, length in locations
     ]
 

@@ -1,0 +1,40 @@
+"""Remembers what the ranks have worked out together, for as long as no rank's input changes."""
+
+import uuid
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from .attempt import Attempt
+from .channel import Channel
+
+#: A job may take turns between two states, as an actor's and a critic's.
+_MOST_ENTRIES = 2
+
+
+@dataclass
+class Entry:
+    #: The same on all ranks, and on no other entry.
+    name: str
+    #: This rank's input.
+    signature: object
+    #: None until the work has succeeded.
+    value: Any = None
+
+
+_entries: "weakref.WeakKeyDictionary[Channel, dict[str, list[Entry]]]" = weakref.WeakKeyDictionary()
+
+
+def recall(attempt: Attempt, channel: Channel, step: str, signature: object) -> Entry:
+    """An entry that has a value on all ranks, or on none. A signature of None matches nothing."""
+    entries = _entries.setdefault(channel, {}).setdefault(step, [])
+    if attempt.number:
+        entries.clear()
+    usable = signature is not None
+    own = {e.name for e in entries if usable and e.value is not None and e.signature == signature}
+    shared, fresh = attempt.round(
+        step, (own, uuid.uuid4().hex), lambda a, b: (a[0] & b[0], a[1]), channel=channel
+    )
+    entry = next((e for e in entries if e.name == min(shared, default="")), Entry(fresh, signature))
+    entries[:] = [entry, *(each for each in entries if each is not entry)][:_MOST_ENTRIES]
+    return entry

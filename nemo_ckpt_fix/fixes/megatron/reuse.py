@@ -1,0 +1,215 @@
+"""Spares a save the planning that an earlier one did, if no rank's structure has changed since.
+
+Only descriptions are kept, never data. Upstream still runs, but is not shown the plain tensors:
+the writer adds them from the earlier plan, and the earlier index describes the whole.
+"""
+
+import copy
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ...checkpoint import load, transaction
+from ...checkpoint.transaction import State
+from ...distributed import attempt as attempts
+from ...distributed import memo
+from ...errors import Retryable
+from ...patching import gates
+from ...transfer.segments import is_plain
+
+
+@dataclass
+class _Plan:
+    #: For each key that can be held back, and each of its shards: the WriteItem and the shape.
+    items: dict[str, list[tuple[Any, torch.Size]]] = field(default_factory=dict)
+    #: These two only on the coordinator.
+    index: Any = None
+    local_plans: list[Any] = field(default_factory=list)
+
+
+@dataclass
+class _Planning:
+    """One call to a strategy's async_save."""
+
+    allowed: bool
+    entry: memo.Entry | None = None
+    plan: _Plan = field(default_factory=_Plan)
+    reusing: bool = False
+    #: Each key's tensors, as the caller gave them.
+    data: dict[str, list[Any]] = field(default_factory=dict)
+    reached_writer: bool = False
+
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_planning: ContextVar[_Planning | None] = ContextVar("planning", default=None)
+
+
+def gate(module: ModuleType) -> None:
+    gates.need_parameters(module.mcore_to_pyt_state_dict, "state_dict is_loading")
+    gates.need(dir(module.MCoreSavePlanner), "create_global_plan", "MCoreSavePlanner")
+
+
+def no_gate(module: ModuleType) -> None:
+    """Each of the module's targets is optional."""
+
+
+def _describe(shards: Iterable[Any], *, with_data: bool = False) -> list[Any] | None:
+    """All but the values. None if any of it could be changed in place behind our back."""
+    found = []
+    for shard in shards:
+        fields = vars(shard).copy()
+        data, span = fields.pop("data", None), fields.pop("flattened_range", None)
+        if with_data and type(data) in _PLAIN and data.layout is torch.strided:
+            data = data.dtype, data.shape, data.is_contiguous()
+        else:
+            data = None
+        found.append((type(shard), data, span and (span.start, span.stop), *fields.values()))
+    try:
+        hash(tuple(found))
+    except TypeError:
+        return None
+    return found
+
+
+def _recall(step: str, signature: object, group: Any = None) -> memo.Entry | None:
+    """Only within a staged save, whose failures are repeated and whose index is checked."""
+    attempt, save = attempts.current(), transaction.current()
+    if attempt is None or save is None or save.stage is None or save.state is not State.OPEN:
+        return None
+    channel = None if load.current() else attempt.channel(group)
+    return memo.recall(attempt, channel, step, signature) if channel else None
+
+
+def _shards_of(state: Any) -> list[Any]:
+    return list(sys.modules["megatron.core.dist_checkpointing.dict_utils"].nested_values(state))
+
+
+def determine_global_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """In a save its result is only validated, and what was valid is valid again."""
+    state, group = _state_and_group(*args, **kwargs)
+    save = transaction.current()
+    entry = save and _recall(
+        f"validation {len(save.once_planned)}", _describe(_shards_of(state)), group
+    )
+    if not (save and entry):
+        return wrapped(*args, **kwargs)
+    save.once_planned.append(lambda: setattr(entry, "value", True))
+    return ([], [[]]) if entry.value else wrapped(*args, **kwargs)
+
+
+def _state_and_group(
+    sharded_state_dict: Any, process_group: Any = None, **_: Any
+) -> tuple[Any, Any]:
+    return sharded_state_dict, process_group
+
+
+def determine_distribution(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Which rank of a fully parallel group writes which replica."""
+    state, group, *options = gates.bind(wrapped, args, kwargs).arguments.values()
+    if transaction.current() is None or any(options):
+        return wrapped(*args, **kwargs)
+    entry = _recall("distribution", _describe(_shards_of(state)), group)
+    if entry is None:
+        return wrapped(*args, **kwargs)
+    entry.value = entry.value or [wrapped(*args, **kwargs)]
+    return entry.value[0]
+
+
+def async_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
+    module = sys.modules["megatron.core.dist_checkpointing.strategies.torch"]
+    planning = _Planning(
+        # Upstream's own cache, and another tool's wrapper, have to see every tensor.
+        gates.is_defined_in(wrapped, module)
+        and not getattr(strategy, "use_cached_ckpt_structure", False)
+        and strategy.keep_only_main_replica
+    )
+    token = _planning.set(planning)
+    try:
+        request = wrapped(*args, **kwargs)
+    finally:
+        _planning.reset(token)
+    if planning.reusing and not planning.reached_writer:
+        raise Retryable from RuntimeError("the writer has been replaced since the last save")
+    if planning.entry and planning.reached_writer:
+        planning.entry.value = planning.plan
+    return request
+
+
+def mcore_to_pyt_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    planning = _planning.get()
+    if planning is None or planning.entry:
+        return wrapped(*args, **kwargs)
+    call = gates.bind(wrapped, args, kwargs)
+    state = call.arguments["state_dict"]
+    module = sys.modules["megatron.core.dist_checkpointing.strategies.torch"]
+    allowed = planning.allowed and gates.is_defined_in(wrapped, module)
+    flat = (shard for each in state.values() for shard in each)
+    shards = _describe(flat, with_data=True) if allowed else None
+    planning.entry = _recall("plan", None if shards is None else (list(state), shards))
+    if planning.entry:
+        planning.data = {key: [shard.data for shard in each] for key, each in state.items()}
+        if planning.entry.value:
+            planning.plan, planning.reusing = planning.entry.value, True
+            held_back = planning.plan.items
+            call.arguments["state_dict"] = {k: v for k, v in state.items() if k not in held_back}
+    return wrapped(*call.args, **call.kwargs)
+
+
+def create_global_plan(wrapped: Any, planner: Any, args: Any, kwargs: Any) -> Any:
+    planning, local_plans = _planning.get(), gates.only_argument(args, kwargs)
+    if planning is None or planning.entry is None:
+        return wrapped(*args, **kwargs)
+    plan = planning.plan
+    if planning.reusing:
+        shown = list(local_plans)
+        local_plans[:] = plan.local_plans  # Upstream goes on to put this list into the index.
+        return shown, copy.copy(plan.index)
+    plans, index = wrapped(*args, **kwargs)
+    plan.index, plan.local_plans = copy.copy(index), list(local_plans)
+    return plans, index
+
+
+def complete(resolved: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """For the writer: its WriteItems and their data, and those that upstream has not seen."""
+    planning = _planning.get()
+    if planning is None or planning.entry is None or planning.reached_writer:
+        return resolved
+    planning.reached_writer = True
+    if not planning.reusing:
+        planning.plan.items = _learn(planning.data, resolved)
+        return resolved
+    return resolved + [
+        (item, data.detach() if data.shape == shape else data.detach().view(shape))
+        for key, items in planning.plan.items.items()
+        for (item, shape), data in zip(items, planning.data[key], strict=True)
+    ]
+
+
+def _learn(
+    given: dict[str, list[Any]], resolved: list[tuple[Any, Any]]
+) -> dict[str, list[tuple[Any, torch.Size]]]:
+    """The keys for which upstream writes each shard's own memory, as it lies, exactly once."""
+
+    def place(key: str, data: Any) -> object:
+        plain = type(data) in _PLAIN and is_plain(data.detach())
+        return (key, data.device, data.data_ptr(), data.dtype, data.numel()) if plain else None
+
+    written = {
+        place(item.index.fqn, data): (item, data.shape)
+        for item, data in resolved
+        if isinstance(data, torch.Tensor)
+    }
+    written.pop(None, None)
+    counts = Counter(item.index.fqn for item, _ in resolved)
+    found = {}
+    for key, shards in given.items():
+        places = [place(key, data) for data in shards]
+        if len(set(places)) == len(places) == counts[key] and written.keys() >= set(places):
+            found[key] = [written[each] for each in places]
+    return found

@@ -1,0 +1,362 @@
+"""Loads of whole and of damaged checkpoints. Stock is the control for both."""
+
+import collections
+import errno
+import os
+import pickle
+import random
+import shutil
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import nemo_ckpt_fix
+from nemo_ckpt_fix import CheckpointError, DamagedCheckpointError, progress
+from nemo_ckpt_fix.storage.verify import verify
+from nemo_ckpt_fix.transfer import reader
+from rig import caught, damage, launch, mcore, run, values
+from rig.mcore import ShardedTensor, dc, loaded_step, on_stock, reload, save, state
+
+SHAPE = {"size": 2000}
+
+
+@pytest.fixture(scope="module", params=["stock", "patched"])
+def written(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("whole")
+    job = on_stock if request.param == "stock" else launch
+    values(job(lambda _: save(state(1, **SHAPE), path), hang_after=20))
+    return path
+
+
+@pytest.fixture
+def path(written, tmp_path):
+    return shutil.copytree(written, tmp_path / "step 1")
+
+
+def verdict(call, *args, **kwargs):
+    error = pickle.loads(pickle.dumps(caught(call, *args, **kwargs)))
+    assert isinstance(error, CheckpointError), repr(error)
+    if not isinstance(error, DamagedCheckpointError):
+        return str(error)
+    assert error.file in str(error) and (error.tensor or "") in str(error)
+    return error.file, error.tensor
+
+
+def whole_tensor(path):
+    into = ShardedTensor.from_rank_offsets("w1", torch.zeros(2 * 2001, 4))
+    return dc.load({"w1": into}, str(path))["w1"]
+
+
+def test_zeroed_bytes_in_a_tensor(path, written):
+    file = damage.zero(path, "w1")
+    assert reload(path, **SHAPE) == "mixed"
+    found = run(lambda _: (verdict(loaded_step, path, **SHAPE), loaded_step(written, **SHAPE)))
+    assert found == [((file, "w1"), 1)] * 2
+    assert run(lambda _: verdict(whole_tensor, path), world=1) == [(file, "w1")]
+
+
+def test_a_flipped_bit_in_the_common_state_or_an_object(tmp_path):
+    def marked():
+        rank = dist.get_rank()
+        return {
+            "samples": "A" * 50,
+            "o": dc.mapping.ShardedObject("o", f"{rank}B" * 50, (2,), (rank,)),
+        }
+
+    def load(folder):
+        loaded = dc.load(marked() | {"samples": None}, str(folder))
+        return loaded["samples"] == "A" * 50 and loaded["o"] == marked()["o"].data
+
+    whole, common, item = tmp_path / "whole", tmp_path / "common", tmp_path / "object"
+    whole.mkdir()
+    run(lambda _: save(marked(), whole))
+    files = [damage.flip_in(shutil.copytree(whole, common), b"A" * 50)]
+    files += [damage.flip_in(shutil.copytree(whole, item), b"1B" * 50)]
+    assert values(on_stock(lambda _: (load(common), load(item)), hang_after=20))[1] == (
+        False,
+        False,
+    )
+
+    def patched(_):
+        alone = verdict(dc.load_common_state_dict, str(common))
+        return [verdict(load, common)[0], verdict(load, item)[0]], alone[0], load(whole)
+
+    assert run(patched) == [(files, files[0], True)] * 2
+
+
+def test_a_shard_cut_in_half_is_still_caught_as_stocks_error(path):
+    file = damage.cut(path)
+
+    def kind(_):
+        try:
+            loaded_step(path, **SHAPE)
+        except BaseException as error:
+            return [each.__name__ for each in type(error).__mro__], getattr(error, "file", None)
+
+    (stock, _), _ = values(on_stock(kind, hang_after=20))[::-1]
+    for names, named in run(kind):
+        assert {stock[0], "DamagedCheckpointError"} <= set(names) and named == file
+
+
+def test_a_file_is_missing_only_if_no_rank_finds_it(path, tmp_path):
+    seen_by_0 = shutil.copytree(path, tmp_path / "node 0")
+    file = damage.shard(path).name
+    (path / file).unlink()
+    assert reload(path, **SHAPE) == "unreadable"
+
+    def load(rank):
+        unshared = verdict(loaded_step, [seen_by_0, path][rank], **SHAPE)
+        return "No such file" in unshared, verdict(loaded_step, path, **SHAPE)[0]
+
+    assert run(load) == [(True, file)] * 2
+
+
+@pytest.mark.parametrize("name", [".metadata", "metadata.json"])
+def test_an_index_or_a_marker_that_does_not_parse(path, name):
+    os.truncate(path / name, (path / name).stat().st_size // 2)
+    assert reload(path, **SHAPE) == "unreadable"
+    assert run(lambda _: verdict(loaded_step, path, **SHAPE)) == [(name, None)] * 2
+
+
+def test_storage_that_fails_in_passing_and_for_good(path):
+    def load(rank):
+        faults, read = [], os.preadv
+
+        def faulty(descriptor, views, offset):
+            is_data = (
+                ".distcp" in os.readlink(f"/proc/self/fd/{descriptor}") and len(views[0]) > 9999
+            )
+            fault = faults.pop() if faults and is_data and rank else None
+            if isinstance(fault, int):
+                raise OSError(fault, os.strerror(fault))
+            count = read(descriptor, views, offset)
+            if fault:
+                views[0][5000] ^= 1
+            return count
+
+        os.preadv = faulty
+        faults += ["flip", errno.ESTALE, errno.EIO]
+        step, fired = loaded_step(path, **SHAPE), not faults
+        faults += [errno.EACCES]
+        return step, fired or not rank, "Permission denied" in verdict(loaded_step, path, **SHAPE)
+
+    assert run(load) == [(1, True, True)] * 2
+
+
+def test_salvage_loads_what_is_there_and_says_what_is_not(path):
+    file = damage.zero(path, "w1")
+
+    def load(_):
+        loaded, wanted = dc.load(state(0, **SHAPE), str(path)), state(1, **SHAPE)
+        return [int((loaded[f"w{i}"] != wanted[f"w{i}"].data).sum()) for i in range(3)]
+
+    outcomes = launch(load, settings={"salvage": " True"})
+    assert values(outcomes) == values(on_stock(load, hang_after=20)) == [[0, 0, 0], [0, 1024, 0]]
+    assert f"{file}: w1: its data is corrupt" in outcomes[1].log
+    assert "checked=NOT ALL" in outcomes[0].log
+    (path / file).unlink()
+    assert run(load, settings={"salvage": 1})[0] == [0, 0, 0]
+
+
+def test_the_reader_can_be_switched_off_or_replaced(path):
+    damage.zero(path, "w1")
+    assert reload(path, patched=True, env={"NEMO_CKPT_FIX_DISABLE": "reader"}, **SHAPE) == "mixed"
+
+    def with_another_tool(_):
+        kind, calls = torch.distributed.checkpoint.FileSystemReader, []
+        nemo_ckpt_fix.uninstall()
+        theirs = kind.read_data
+        kind.read_data = lambda *args: calls.append(1) or theirs(*args)
+        nemo_ckpt_fix.install()
+        return loaded_step(path, **SHAPE), bool(calls)
+
+    outcomes = launch(with_another_tool)
+    assert values(outcomes) == [(1, True), ("mixed", True)]
+    assert "has its own read_data" in outcomes[0].log
+
+
+@pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="needs torch 2.6")
+def test_a_checkpoint_without_crcs_loads_and_the_log_says_so(tmp_path):
+    def without(_):
+        torch.serialization.set_crc32_options(False)
+        save(state(1), tmp_path)
+
+    values(on_stock(without, hang_after=20))
+    outcomes = launch(lambda _: loaded_step(tmp_path))
+    assert values(outcomes) == [1, 1]
+    assert "saved without CRCs" in outcomes[0].log and "checked=NOT ALL" in outcomes[0].log
+
+
+def test_one_line_for_a_load_and_progress_when_it_is_slow(tmp_path):
+    def slow(_):
+        progress._SECONDS_BETWEEN_LINES = 0
+        save(state(1), tmp_path)
+        return loaded_step(tmp_path)
+
+    first, second = (each.log for each in launch(slow))
+    assert first.count("loaded '") == 1 and "checked=all" in first and "loaded '" not in second
+    assert "rank 0 has read" in first and "have written" in first
+
+
+class Scaled(torch.Tensor):
+    """As a quantized tensor does, it scales by the largest of the values that it is given."""
+
+    def copy_(self, values, non_blocking=False):
+        return self.as_subclass(torch.Tensor).copy_(values / values.abs().max())
+
+
+def test_any_slice_of_a_record_larger_than_a_slab_into_any_target(tmp_path):
+    """With slabs of 4 KiB. No record passes through torch.load, which would hold all of it."""
+    shape = (6, 10, 1200)
+    whole = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    values(
+        on_stock(
+            lambda _: save({"t": ShardedTensor.from_rank_offsets("t", whole)}, tmp_path), world=1
+        )
+    )
+    targets = [
+        torch.zeros,
+        lambda size: torch.zeros(size, dtype=torch.bfloat16),
+        lambda size: torch.zeros(size[::-1]).permute(2, 1, 0),
+        lambda size: torch.zeros(size).as_subclass(Scaled),
+    ]
+
+    def load(rank):
+        reader.SLAB, found, largest, torch_load = 4096, [], [0], torch.load
+
+        def noting(*args, **kwargs):
+            value = torch_load(*args, **kwargs)
+            largest[0] = max(largest[0], getattr(value, "nbytes", 0))
+            return value
+
+        torch.load = noting
+        for axis in range(3):
+            size = tuple(n // 2 if each == axis else n for each, n in enumerate(shape))
+            for make in targets:
+                into = ShardedTensor.from_rank_offsets("t", make(size), (axis, rank, 2))
+                found.append(dc.load({"t": into}, str(tmp_path))["t"].tolist())
+        return found, largest[0]
+
+    for (ours, held), (stock, stock_held) in zip(
+        run(load), values(on_stock(load, hang_after=20)), strict=True
+    ):
+        assert ours == stock and (held, stock_held) == (0, whole.nbytes)
+    file = damage.zero(tmp_path, "t")
+    assert run(lambda rank: verdict(load, rank)) == [(file, "t")] * 2
+
+
+def test_riddles_keep_their_type_and_gain_a_remedy(tmp_path):
+    plain, refused = mcore.folders(tmp_path, "plain", "refused")
+
+    def wanting(key):
+        return {"a": ShardedTensor.from_rank_offsets(key, torch.zeros(4))}
+
+    def write(_):
+        save(wanting("optimizer.state.exp_avg"), plain)
+        save(wanting("w") | {"odd": time.struct_time((0,) * 9)}, refused)
+
+    def kinds(_):
+        os.environ.pop("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD")
+        extra = {"e": dc.mapping.ShardedObject("layer._extra_state", None, (1,), (0,))}
+        found = []
+        for wanted, path in [
+            (extra, plain),
+            (wanting("optimizer.distributed.0"), plain),
+            (wanting("w"), refused),
+        ]:
+            try:
+                dc.load(wanted, str(path))
+                found.append(None)
+            except BaseException as error:
+                found.append(({each.__name__ for each in type(error).__mro__}, str(error)))
+        return found
+
+    run(write, world=1)
+    (stock,), (ours,) = values(on_stock(kinds, world=1)), run(kinds, world=1)
+    assert stock[0] and stock[1]
+    for theirs, own, remedy in zip(
+        stock, ours, ["log_all", "--no-load-optim", "add_safe_globals"], strict=True
+    ):
+        assert (theirs is None) == (own is None)
+        if theirs:
+            assert theirs[0] <= own[0] and "DamagedCheckpointError" not in own[0]
+            assert remedy in own[1].splitlines()[-1]
+
+
+@pytest.mark.skipif(not 9 <= mcore.MINOR <= 15, reason="only these releases read mcore_data")
+def test_an_index_without_mcore_data(tmp_path):
+    def flat():
+        whole = slice(0, 6)
+        return {
+            "f": ShardedTensor.from_rank_offsets_flat(
+                "f", torch.ones(6), (2, 3), flattened_range=whole
+            )
+        }
+
+    def load(_):
+        save(flat(), tmp_path)
+        index = pickle.loads((tmp_path / ".metadata").read_bytes())
+        fields = {name: getattr(index, name) for name in ("state_dict_metadata", "storage_data")}
+        (tmp_path / ".metadata").write_bytes(
+            pickle.dumps(torch.distributed.checkpoint.Metadata(**fields))
+        )
+        error = caught(dc.load, flat(), str(tmp_path))
+        return isinstance(error, AttributeError), "--no-load-optim" in str(error)
+
+    assert values(on_stock(load, world=1)) == [(True, False)]
+    shutil.rmtree(tmp_path)
+    tmp_path.mkdir()
+    assert run(load, world=1) == [(True, True)]
+
+
+def test_no_flipped_bit_gives_other_values_and_verify_passes_only_what_loads(written, tmp_path):
+    """One rank loads what two saved. FLIPS=N flips N bits in each file."""
+    count = int(os.environ.get("FLIPS", 20))
+
+    def load(path):
+        wanted = {
+            f"w{i}": ShardedTensor.from_rank_offsets(f"w{i}", torch.zeros(2 * (2000 + i), 4))
+            for i in range(3)
+        }
+        wanted |= {f"rng{i}": dc.mapping.ShardedObject("rng", None, (2,), (i,)) for i in range(2)}
+        try:
+            loaded = dc.load(wanted, str(path))
+        except BaseException as error:
+            return "damage" if isinstance(error, DamagedCheckpointError) else "error"
+        return {
+            key: value.numpy().tobytes() if key[0] == "w" else value
+            for key, value in loaded.items()
+        }
+
+    def campaign(_, stock=False):
+        path, choose = shutil.copytree(written, tmp_path / str(stock)), random.Random(0)
+        right, found = load(path), collections.defaultdict(list)
+        for file in sorted(path.glob("*.distcp") if stock else path.iterdir()):
+            data = file.read_bytes()
+            for at in damage.places(data, 5 if stock else count, choose):
+                bit = choose.randrange(8)
+                file.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
+                got = load(path)
+                kind = got if isinstance(got, str) else "right" if got == right else "wrong"
+                found[kind].append((file.name, at, bit))
+                if kind != "right" and not stock and verify(path).ok:
+                    found["passed by verify"].append(
+                        (file.name, at, bit, data[max(at - 20, 0) : at + 9])
+                    )
+            file.write_bytes(data)
+        return found
+
+    (stock,) = values(on_stock(lambda rank: campaign(rank, True), world=1))
+    (found,) = run(campaign, world=1, deadline=120 + count)
+    print(
+        {kind: len(places) for kind, places in found.items()},
+        found["error"][:30],
+        *found["passed by verify"],
+        *found["wrong"],
+        sep="\n",
+    )
+    assert stock["wrong"] and found["damage"]
+    assert (found["wrong"], found["passed by verify"]) == ([], [])
+    assert {name for name, *_ in found["error"]} <= {".metadata"}
