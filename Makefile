@@ -14,7 +14,7 @@ DEMO_STACK = 0.11
 SOAK_STACK ?= 0.16
 PROGRAMS ?= 100
 
-.PHONY: demo test unit explore differential lint soak bench matrix nemo platforms
+.PHONY: demo test unit explore differential lint soak restarts bench matrix nemo platforms
 
 demo: $(BASE)
 	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
@@ -38,6 +38,9 @@ lint: $(TOOLS)
 
 soak: $(TOOLS)
 	@path=$$($(STACKS) $(SOAK_STACK) --install-only) && PYTHONPATH="$$path:tests" OMP_NUM_THREADS=1 $(PY) -W ignore -m rig.soak $(ARGS)
+
+restarts: $(TOOLS)
+	@path=$$($(STACKS) 0.21 --install-only) && PYTHONPATH="$$path:tests" OMP_NUM_THREADS=1 $(PY) -W ignore -m rig.restarts $(ARGS)
 
 bench: $(TOOLS)
 	$(PY) benchmarks/run.py $(ARGS)

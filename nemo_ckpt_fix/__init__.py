@@ -16,13 +16,14 @@ from .errors import (
     SettingsError,
 )
 from .fixes import catalog
-from .metrics import SaveRecord, on_save
+from .metrics import Event, SaveRecord, on_event, on_save
 from .patching.engine import FixStatus
 from .version import __version__
 
 __all__ = [
     "CheckpointError",
     "DamagedCheckpointError",
+    "Event",
     "FixStatus",
     "NemoCkptFixError",
     "PatchError",
@@ -30,6 +31,7 @@ __all__ = [
     "SettingsError",
     "__version__",
     "install",
+    "on_event",
     "on_save",
     "release_memory",
     "status",

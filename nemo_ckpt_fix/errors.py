@@ -35,10 +35,11 @@ class CheckpointError(NemoCkptFixError):
 class DamagedCheckpointError(CheckpointError):
     """A load has proof that what is on storage is not what was saved. Every rank raises it.
 
-    `path` is the checkpoint, `file` the first damaged file in it, and `tensor` the key, or None.
+    `path` is the checkpoint, `file` the first damaged file in it, `tensor` the key or None, and
+    `problem` what is wrong.
     """
 
-    path = file = ""
+    path = file = problem = ""
     tensor: str | None = None
 
 

@@ -1,9 +1,16 @@
-"""The record of a finished save: one log line, and the callbacks that users register."""
+"""What happened, for three audiences: rank 0's log, users' callbacks, and a file of JSON lines."""
 
+import json
+import os
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
-from .log import logger, rank
+from . import settings
+from .log import logger, rank, warn_once
+
+Kind = Literal["save", "save_failed", "load", "load_failed", "retry", "fallback"]
 
 
 @dataclass(frozen=True)
@@ -32,18 +39,70 @@ class LoadRecord:
     retries: int
 
 
-_callbacks: list[Callable[[SaveRecord], object]] = []
+@dataclass(frozen=True)
+class Event:
+    kind: Kind
+    path: str
+    #: Seconds since the epoch.
+    time: float
+    #: docs/settings.md lists them for each kind.
+    details: dict[str, Any]
+
+
+_on_save: list[Callable[[SaveRecord], object]] = []
+_on_event: list[Callable[[Event], object]] = []
 
 
 def on_save(callback: Callable[[SaveRecord], object]) -> Callable[[], None]:
     """Call `callback(record)` on this rank after each save. Returns a function that stops it."""
-    _callbacks.append(callback)
+    return _register(_on_save, callback)
+
+
+def on_event(callback: Callable[[Event], object]) -> Callable[[], None]:
+    """The same for every save, load, failure, retry and fallback."""
+    return _register(_on_event, callback)
+
+
+def _register(callbacks: list[Any], callback: object) -> Callable[[], None]:
+    callbacks.append(callback)
 
     def remove() -> None:
-        if callback in _callbacks:
-            _callbacks.remove(callback)
+        if callback in callbacks:
+            callbacks.remove(callback)
 
     return remove
+
+
+def _call(callbacks: list[Any], name: str, record: object) -> None:
+    for callback in list(callbacks):
+        try:
+            callback(record)
+        except Exception:
+            # It has happened, and the other ranks have been told so.
+            logger.exception("rank %d: the %s callback %r failed", rank(), name, callback)
+
+
+def emit(kind: Kind, path: object, **details: Any) -> None:
+    event = Event(kind, str(path), time.time(), details)
+    if (file := settings.current().events) and rank() == 0:
+        line = json.dumps({"kind": kind, "path": event.path, "time": event.time, **details})
+        try:
+            os.makedirs(os.path.dirname(file), exist_ok=True)
+            # Without blocking, which a pipe that nobody reads would do.
+            with open(
+                file, "a", opener=lambda *how: os.open(how[0], how[1] | os.O_NONBLOCK, 0o666)
+            ) as out:
+                out.write(line + "\n")
+        except OSError as error:
+            warn_once("cannot append to NEMO_CKPT_FIX_EVENTS: %s", error)
+    _call(_on_event, "on_event", event)
+
+
+def failed(kind: Kind, path: object, error: BaseException) -> None:
+    """Once for each error, however many of our calls it passes through."""
+    if not vars(error).get("_recorded"):
+        vars(error)["_recorded"] = True
+        emit(kind, path, error=str(error)[:2000], ranks=list(getattr(error, "ranks", ())))
 
 
 def publish(record: SaveRecord) -> None:
@@ -53,12 +112,8 @@ def publish(record: SaveRecord) -> None:
             record.path, record.bytes, record.pause_seconds, record.total_seconds,
             record.retries, record.transport,
         )  # fmt: skip
-    for callback in list(_callbacks):
-        try:
-            callback(record)
-        except Exception:
-            # The checkpoint is complete, and the other ranks have been told so.
-            logger.exception("rank %d: the on_save callback %r failed", rank(), callback)
+    emit("save", **asdict(record))
+    _call(_on_save, "on_save", record)
 
 
 def publish_load(record: LoadRecord) -> None:
@@ -68,3 +123,4 @@ def publish_load(record: LoadRecord) -> None:
             "loaded %r: bytes=%d total=%.2fs retries=%d checked=%s",
             record.path, record.bytes, record.total_seconds, record.retries, checked,
         )  # fmt: skip
+    emit("load", **asdict(record))

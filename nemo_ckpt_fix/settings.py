@@ -15,15 +15,19 @@ MIB = 1 << 20
 
 
 def _switch(text: str) -> bool:
-    if text in ("1", "true", "yes", "on"):
+    if text.lower() in ("1", "true", "yes", "on"):
         return True
-    if text in ("0", "false", "no", "off"):
+    if text.lower() in ("0", "false", "no", "off"):
         return False
     raise ValueError("use 1 or 0 (also true/false, yes/no, on/off)")
 
 
 def _names(text: str) -> tuple[str, ...]:
-    return tuple(sorted(set(text.replace("-", "_").replace(",", " ").split())))
+    return tuple(sorted(set(text.lower().replace("-", "_").replace(",", " ").split())))
+
+
+def _path(text: str) -> str:
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float]:
@@ -58,6 +62,8 @@ class Settings:
     timeout: float | None = _setting(None, _number(float, 0.1))
     retries: int = _setting(3, _number(int, 0))
     backoff: float = _setting(0.5, _number(float, 0))
+    sigterm: float = _setting(0.0, _number(float, 0))
+    events: str = _setting("", _path, local=True)
     headroom_mb: int = _setting(2048, _number(int, 0), local=True)
     gather_mb: int = _setting(64, _number(int, 1))
     threads: int | None = _setting(None, _number(int, 1), local=True)
@@ -92,7 +98,7 @@ def read(environment: Mapping[str, str]) -> Settings:
             continue
         name = variable.upper().removeprefix(PREFIX).strip()
         # docker's --env-file keeps quotes and carriage returns.
-        text = environment[variable].strip().strip("'\"").strip().lower()
+        text = environment[variable].strip().strip("'\"").strip()
         if name not in known:
             unknown.append(f"{variable} is not a setting.{suggestion(name, known)}")
         elif text:

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .. import metrics
+from ..errors import CheckpointError
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -17,6 +20,15 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def recording_failure(kind: metrics.Kind, path: object) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        metrics.failed(kind, path, error)
+        raise
 
 
 def is_remote(path: object) -> bool:

@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from ..errors import CheckpointError, DamagedCheckpointError
 from ..format.layout import MARKER
 from ..stock_errors import combine
 from ..storage import verify
+from ..storage.runs import Step
 from ..storage.verify import Problem
 from .calls import is_remote, shown
 
@@ -59,8 +61,20 @@ class Evidence:
 
 def damaged(path: Any, problem: Problem) -> DamagedCheckpointError:
     error = DamagedCheckpointError(f"{shown(path)} is damaged: {problem}")
-    error.path, error.file, error.tensor = str(path), problem.file, problem.tensor
+    error.path, (error.file, error.tensor, error.problem) = str(path), problem
     return error
+
+
+def problem_of(error: DamagedCheckpointError) -> Problem:
+    return Problem(error.file, error.tensor, error.problem)
+
+
+def nothing_whole(skipped: Sequence[tuple[Step, Problem]], also: Sequence[type]) -> CheckpointError:
+    (step, problem), *earlier = skipped
+    cause = damaged(step.path, problem)
+    others = "".join(f"; so is {each.path.name} ({why})" for each, why in earlier[:3])
+    text = f"{cause}{others}. No earlier step is whole, and the run will not start afresh"
+    return combine(text, (), [cause, *also])
 
 
 def explain(path: Any, evidence: Evidence, error: BaseException, group: Any) -> BaseException:
@@ -74,7 +88,8 @@ def explain(path: Any, evidence: Evidence, error: BaseException, group: Any) -> 
     if found:
         rank, problem = found
         cause = damaged(path, problem)
-        return combine(f"{cause} (found by rank {rank})", (rank,), [cause, error])
+        text = f"loading {shown(path)} failed: rank {rank}: the checkpoint is damaged: {problem}"
+        return combine(text, (rank,), [cause, error])
     for words, meaning in _RIDDLES.items():
         if re.search(words, str(error)):
             return combine(f"{error}\n{meaning}", getattr(error, "ranks", ()), [error])

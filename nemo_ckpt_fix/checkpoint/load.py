@@ -19,12 +19,12 @@ from ..distributed.attempt import Aborted, Attempt
 from ..distributed.channel import add_up
 from ..distributed.failures import interruption
 from ..distributed.lockstep import ALONE, LockStep
-from ..errors import CheckpointError, Retryable
+from ..errors import CheckpointError, DamagedCheckpointError, Retryable
 from ..format.layout import MARKER
 from ..stock_errors import combine
 from ..storage import commit
 from ..storage.verify import Problem
-from . import diagnosis
+from . import diagnosis, resume
 from .calls import collector_paused, is_remote, shown
 from .diagnosis import Evidence
 
@@ -83,6 +83,8 @@ def read_alone(path: Any, read: Callable[[Fingerprint], T], error: Sequence[type
     raise AssertionError("unreachable")
 
 
+#: Checkpoints whose damage is to be noted, for their framework's next start.
+watched: set[str] = set()
 _current: ContextVar["Load | None"] = ContextVar("load", default=None)
 
 
@@ -115,6 +117,8 @@ class Load:
             self.evidence = Evidence()
             return read(found)
 
+        if getattr(resume.current(), "together", False):
+            return self._in_lock_step(lambda found, _: read(found), None, (), lambda: None)[0]
         with self._explained(ALONE):
             return read_alone(self.path, once, self.error)
 
@@ -125,6 +129,19 @@ class Load:
         subgroups: Iterable[Any],
         rollback: Callable[[], object],
     ) -> T:
+        if group is ALONE and getattr(resume.current(), "together", False):
+            group = None
+        result, record = self._in_lock_step(read, group, subgroups, rollback)
+        metrics.publish_load(record)
+        return result
+
+    def _in_lock_step(
+        self,
+        read: Callable[[Fingerprint, Attempt], T],
+        group: Any,
+        subgroups: Iterable[Any],
+        rollback: Callable[[], object],
+    ) -> tuple[T, metrics.LoadRecord]:
         began = time.monotonic()
 
         def body(attempt: Attempt) -> tuple[T, metrics.LoadRecord]:
@@ -142,10 +159,10 @@ class Load:
 
         what = f"loading {shown(self.path)}"
         with collector_paused(), self._explained(group):
-            step = LockStep(what, group, subgroups, True, rollback, error=self.error)
-            result, record = step.run(body)
-        metrics.publish_load(record)
-        return result
+            step = LockStep(
+                what, group, subgroups, True, rollback, error=self.error, path=self.path
+            )
+            return step.run(body)
 
     @contextmanager
     def _explained(self, group: Any) -> Iterator[None]:
@@ -156,8 +173,14 @@ class Load:
             if isinstance(error, Aborted) or interruption(error, log.rank()):
                 raise
             explained = diagnosis.explain(self.path, self.evidence, error, group)
+            metrics.failed("load_failed", self.path, explained)
+            if isinstance(explained, DamagedCheckpointError) and self._is_to_note(explained):
+                resume.leave_note(Path(self.path), diagnosis.problem_of(explained))
             if explained is error:
                 raise
             raise explained from error
         finally:
             _current.reset(token)
+
+    def _is_to_note(self, error: DamagedCheckpointError) -> bool:
+        return log.rank() in error.ranks and os.path.realpath(self.path) in watched

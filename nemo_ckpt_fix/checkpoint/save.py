@@ -10,7 +10,7 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import PatchError
 from ..log import logger, warn_once
-from .calls import collector_paused, shown
+from .calls import collector_paused, recording_failure, shown
 from .transaction import State, Transaction
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class Save:
                 if self.blocking or result is None:
                     transaction.commit(attempt)
                 else:
-                    transaction.detach()
+                    transaction.detach(attempt)
             return result
 
         return self._in_lock_step(body, subgroups=self.subgroups, retry=True)
@@ -100,7 +100,9 @@ class Save:
                     if attempt.root.index == 0:
                         logger.info("%s: a later save has already replaced it", self._what)
                 else:
-                    LockStep(self._what, retry=True, error=self.error).run(write_index)
+                    LockStep(self._what, retry=True, error=self.error, path=self.path).run(
+                        write_index
+                    )
                     transaction.commit(attempt)
 
         self._in_lock_step(body)
@@ -115,10 +117,10 @@ class Save:
             self.reset()
 
         began = time.monotonic()
-        with collector_paused():
+        with collector_paused(), recording_failure("save_failed", self.path):
             result = LockStep(
                 self._what, rollback=roll_back, clean_up=lambda: self.transaction.clean_up(),
-                error=self.error, **options,
+                error=self.error, path=self.path, **options,
             ).run(noting_transport)  # fmt: skip
         now, transaction = time.monotonic(), self.transaction
         self._pause += now - began

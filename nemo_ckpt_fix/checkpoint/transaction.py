@@ -187,8 +187,9 @@ class Transaction:
         writers.run(self.job, attempt)
         self.move(State.WRITTEN)
 
-    def detach(self) -> None:
+    def detach(self, attempt: Attempt) -> None:
         """Leave the writing to the caller's queue."""
+        writers.announce(self.job, attempt)
         self._catch_up(State.WRITING)
 
     def rejoin(self, attempt: Attempt) -> None:

@@ -1,8 +1,13 @@
 """Waits for the write jobs of all ranks."""
 
+import operator
+import shutil
+from contextlib import suppress
+
 from .. import settings
 from ..distributed.attempt import Attempt, current
 from ..distributed.channel import add_up
+from ..log import logger
 from ..transfer.writer import WriteJob
 
 _STALL_WITHOUT_A_GROUP = 1800.0
@@ -24,7 +29,10 @@ def all_ended(job: WriteJob | None, attempt: Attempt, *, blocking: bool) -> bool
         if job:
             job.wait(min(0.5, attempt.root.timeout / 8) if blocking else 0, attempt.root.timeout)
         own = (job.running, job.failed, job.written, job.size) if job else (0, 0, 0, 0)
-        running, failed, written, size = attempt.round("writing", own, add_up)
+        # A rank that is exiting waits, and may meet peers that only meant to poll.
+        blocking, running, failed, written, size = attempt.round(
+            "writing", (blocking, *own), add_up
+        )
         if job:
             job.ticker.tick(written, size)
         if failed or not running or not blocking:
@@ -39,8 +47,20 @@ def confirm(job: WriteJob | None, attempt: Attempt) -> None:
     attempt.round("written")
 
 
+def announce(job: WriteJob | None, attempt: Attempt) -> None:
+    """Only a warning: file systems compress, and some make their figures up."""
+    size = attempt.round("planned", job.size if job else 0, operator.add)
+    if job and attempt.root.index == 0:
+        with suppress(OSError):
+            if size > (disk := shutil.disk_usage(job.folder)).free and disk.total:
+                logger.warning(
+                    "this save needs %.2f GB, but only %.2f GB is free in %r",
+                    size / 1e9, disk.free / 1e9, job.folder,
+                )  # fmt: skip
+
+
 def run(job: WriteJob, attempt: Attempt) -> None:
     # With cached plans, nothing else keeps a rank from writing while rank 0 still checks.
-    attempt.round("planned")
+    announce(job, attempt)
     job.start()
     confirm(job, attempt)

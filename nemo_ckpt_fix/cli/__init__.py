@@ -35,9 +35,13 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("dir", nargs="?", type=Path, metavar="DIR", help="where checkpoints go")
     verify = add("verify", "Check that checkpoints are whole. Reads only, and needs no GPU.")
     verify.add_argument(
-        "paths", nargs="+", metavar="PATH", help="a checkpoint, or a NeMo or Megatron-LM run"
+        "paths", nargs="+", metavar="PATH", help="a checkpoint, or a directory with some"
     )
-    verify.add_argument("--quick", action="store_true", help="skip the CRCs, and so the data")
+    resume = add("resume", "Print the path of the newest whole step that a run can resume from.")
+    resume.add_argument("run", metavar="RUN", help="the directory that holds the run's steps")
+    resume.add_argument("--repair", action="store_true", help="point the trackers at that step")
+    for command in (verify, resume):
+        command.add_argument("--quick", action="store_true", help="skip the CRCs, and so the data")
     add("path", "Print the directory to put on PYTHONPATH for auto-loading.")
     return parser
 

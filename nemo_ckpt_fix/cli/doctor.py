@@ -66,7 +66,9 @@ def _fixes(stack: dict[str, Any]) -> Iterator[Finding]:
         elif state == "skipped":
             yield Finding(name, "FAIL", f"does not fit: {reason}")
         elif state == "waiting":
-            yield Finding(name, "note", stack["unimportable"].get(name, reason))
+            # Apex and the frameworks are optional. Without Megatron there is nothing to save with.
+            result: Literal["note", "FAIL"] = "FAIL" if name == "dist_checkpointing" else "note"
+            yield Finding(name, result, stack["unimportable"].get(name, reason))
         elif name in catalog.OPT_IN and not settings.current().enable:
             yield Finding(name, "note", f"off; NEMO_CKPT_FIX_ENABLE={name} switches it on")
         else:
@@ -127,7 +129,10 @@ def diagnose_nccl(start: Callable[[dict[str, str]], dict[str, Any]]) -> Finding:
     )  # fmt: skip
 
 
-def _storage(folder: Path) -> Finding:
+def _storage(check: str, folder: Path) -> Finding:
+    """The job will create a directory that is not there yet."""
+    wanted = folder.absolute()
+    folder = next(each for each in (wanted, *wanted.parents) if os.path.lexists(each))
     try:
         with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder) as scratch:
             durable.write(Path(scratch, "a"), lambda stream: stream.write(bytes(4096)))
@@ -135,8 +140,9 @@ def _storage(folder: Path) -> Finding:
             durable.sync(scratch)
         free = shutil.disk_usage(folder).free
     except OSError as error:
-        return Finding("storage", "FAIL", f"cannot write in {str(folder)!r}: {error.strerror}")
-    return Finding("storage", "ok", f"{str(folder)!r} can be written, {free / 1e9:,.1f} GB free")
+        return Finding(check, "FAIL", f"cannot write in {str(folder)!r}: {error.strerror}")
+    verb = "written" if folder == wanted else "created"
+    return Finding(check, "ok", f"{str(wanted)!r} can be {verb}, {free / 1e9:,.1f} GB free")
 
 
 def _findings(stack: dict[str, Any], folder: Path | None) -> Iterator[Finding]:
@@ -151,7 +157,9 @@ def _findings(stack: dict[str, Any], folder: Path | None) -> Iterator[Finding]:
     else:
         yield Finding("nccl", "note", "no GPU found")
     if folder is not None:
-        yield _storage(folder.expanduser())
+        yield _storage("storage", folder.expanduser())
+    if events := settings.current().events:
+        yield _storage("events", Path(events).parent)
 
 
 def run(options: argparse.Namespace) -> bool:

@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from .. import status
+from .. import settings, status
 from ..fixes import catalog
 
 _PACKAGES = ("wrapt", "torch", "megatron-core", "nvidia-resiliency-ext", "nemo-toolkit", "apex")
@@ -23,7 +23,8 @@ def stack() -> dict[str, Any]:
         with suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     unimportable: dict[str, str] = {}
-    for patch in catalog.PATCHES:
+    wanted = catalog.chosen(settings.current())
+    for patch in (each for each in catalog.PATCHES if each.fix in wanted):
         try:
             importlib.import_module(patch.module)
         except Exception as error:
@@ -31,7 +32,8 @@ def stack() -> dict[str, Any]:
                 error.name or "?"
             )
             top = patch.module.partition(".")[0]
-            why = f"{top} is not installed" if absent else f"importing {top} fails: {error!r}"
+            missing = getattr(error, "name", top)
+            why = f"{missing} is not installed" if absent else f"importing {top} fails: {error!r}"
             unimportable.setdefault(patch.fix, why)
     found: dict[str, Any] = {
         "versions": versions,

@@ -6,12 +6,12 @@ import os
 import re
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..format import layout
-from ..storage.verify import Report, holds_a_save, verify
+from ..format.layout import MARKER
+from ..storage import runs
+from ..storage.verify import Report, verify
 
 #: NeMo's deepest is RUN/VERSION/checkpoints/NAME/weights.
 _MOST_DEPTH = 5
@@ -19,29 +19,17 @@ _STEP = re.compile(r"(?:iter_|step[=_])(\d+)")
 _SHOWN_PROBLEMS = 10
 
 
-def _find(folder: Path, seen: set[Path], depth: int = 0) -> Iterator[Path]:
-    if folder.resolve() in seen:
-        return
-    seen.add(folder.resolve())
-    names = os.listdir(folder)
-    if holds_a_save(folder, names):
-        yield folder
-    elif depth < _MOST_DEPTH:
-        for name in sorted(names):
-            if (folder / name).is_dir() and os.access(folder / name, os.R_OK | os.X_OK):
-                yield from _find(folder / name, seen, depth + 1)
-
-
-def _named(path: Path) -> Path:
-    """The directory that carries a checkpoint's name. NeMo 2 keeps the files one level down."""
-    path = Path(os.path.abspath(path))
-    return path.parent if path.name == "weights" else path
+def _whole_of(path: Path) -> Path:
+    """The step that a checkpoint is a part of, or else itself."""
+    step = runs.step_of(path)
+    return step.path if step else Path(os.path.abspath(path))
 
 
 def _age(path: Path) -> tuple[int, float]:
     """By training step where the name has one, since a copy changes every time stamp."""
-    step = _STEP.search(_named(path).name)
-    marker = path / layout.MARKER
+    named = _whole_of(path)
+    step = _STEP.search((named.parent if named.name == "weights" else named).name)
+    marker = path / MARKER
     return int(step[1]) if step else -1, (marker if marker.exists() else path).stat().st_mtime
 
 
@@ -61,16 +49,32 @@ class _Progress:
             print("\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def _check(path: Path, quick: bool) -> Report:
+def check(path: Path, quick: bool) -> Report:
     progress = _Progress(path)
     report = verify(path, quick=quick, progress=progress)
     progress.clear()
-    named = _named(path)
-    marker = named.parent / f"{named.name.removesuffix('.ckpt')}-unfinished"
-    if marker.exists():
-        whole = "; the checkpoint is otherwise whole" if report.ok else ""
-        report.add(marker.name, None, f"NeMo will not resume while this marker exists{whole}")
     return report
+
+
+def _check_step(given: Path, parts: list[Path], quick: bool) -> list[Report]:
+    """What is wrong with the step's other parts goes to the first of its checkpoints."""
+    reports = [check(path, quick) for path in parts]
+    whole = _whole_of(parts[0])
+    named = whole.parent if whole.name == "weights" else whole
+    step = runs.step_at(whole)
+    # Someone who names one part of a step asks about that part.
+    if step and whole.is_relative_to(os.path.abspath(given)):
+        runs.other_parts(step, reports[0], quick)
+    else:
+        runs.check_mark(named, reports[0])
+    return reports
+
+
+def _good(reports: list[Report]) -> str | None:
+    """What to resume from, if all of a step is good."""
+    if not all(report.ok for report in reports):
+        return None
+    return os.path.commonpath([report.path for report in reports])
 
 
 def _show(report: Report, quick: bool) -> None:
@@ -85,24 +89,28 @@ def _show(report: Report, quick: bool) -> None:
 
 
 def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
-    error = None
+    error, root = None, Path(given).expanduser()
     try:
-        found = sorted(_find(Path(given).expanduser(), set()), key=_age)
+        found = sorted(runs.checkpoints(root, _MOST_DEPTH, set()), key=_age)
     except OSError as problem:
         found, error = [], f"{problem.strerror}: {problem.filename}"
     if "://" in given:
         error = "remote storage cannot be verified; copy the checkpoint or mount it"
     elif not found and not error:
         error = "this is not a Megatron distributed checkpoint, and holds none"
-    reports = []
+    steps: dict[Path, list[Path]] = {}
     for path in found:
-        reports.append(_check(path, options.quick))
-        if not options.json:
-            _show(reports[-1], options.quick)
-    newest = next((str(report.path) for report in reversed(reports) if report.ok), None)
+        steps.setdefault(_whole_of(path), []).append(path)
+    reports, newest = [], None
+    for parts in steps.values():
+        checked = _check_step(root, sorted(parts), options.quick)
+        reports += checked
+        newest = _good(checked) or newest
+        for report in checked if not options.json else ():
+            _show(report, options.quick)
     if not options.json and error:
         print(f"BAD  {given}: {error}")
-    elif not options.json and found != [Path(given).expanduser()]:
+    elif not options.json and root not in found:
         print(f"newest good checkpoint: {newest or 'none'}")
     return {
         "path": given,
@@ -110,7 +118,7 @@ def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
         "error": error,
         "newest_good": newest,
         "checkpoints": [
-            vars(each)
+            {name: value for name, value in vars(each).items() if name != "storage_failed"}
             | {"path": str(each.path), "ok": each.ok}
             | {"problems": [problem._asdict() for problem in each.problems]}
             for each in reports

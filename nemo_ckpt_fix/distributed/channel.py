@@ -79,6 +79,7 @@ class Channel:
         self.closed: Verdict | None = None
         #: What the ranks are doing, such as "saving '/a/b'".
         self.call = ""
+        self.later_timeout: float | None = None
         self.rounds = 0
         self.bytes_sent = 0
         #: The device collectives that this group has completed, so their buffers exist.
@@ -120,6 +121,7 @@ class Channel:
                 self.close(error)  # Half a round cannot be resumed, whatever interrupted it.
                 raise
             if result.report or result.step is not None:
+                self.timeout = self.later_timeout or self.timeout
                 return result.value, result.report
             time.sleep(_PAUSE_AFTER_VOID)
 

@@ -37,13 +37,17 @@ def alone(timeout: float | None = None) -> Channel:
     return Channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
 
 
-def channel_of(group: Any) -> Channel:
-    """The first call for a group, and the first after a break, is a collective."""
+def channel_of(group: Any, patience: float | None = None) -> Channel:
+    """The first call for a group, and the first after a break, is a collective.
+
+    `patience` shortens the deadline until the end of the next round.
+    """
     known: Any = distributed_c10d._world.pg_map
     for destroyed in [each for each in _channels if each not in known]:
         del _channels[destroyed]
     # Read for each call, because Megatron changes it during a run.
     timeout = settings.current().timeout or _timeout(group if group in known else dist.group.WORLD)
+    usual, timeout = timeout, min(timeout, patience or timeout)
     channel = _channels.get(group)
     if channel and channel.closed:
         lost = channel.closed.lost
@@ -54,7 +58,7 @@ def channel_of(group: Any) -> Channel:
         # Another tool's stand-in for a group has no store of its own.
         store = known[group if group in known else dist.group.WORLD][1]
         channel = _channels[group] = _open(ranks, store, timeout)
-    channel.timeout = timeout
+    channel.timeout, channel.later_timeout = timeout, usual
     return channel
 
 

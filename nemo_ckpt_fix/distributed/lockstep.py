@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from .. import settings
+from .. import metrics, settings
 from ..log import logger, rank
 from ..stock_errors import Combined, combine
 from . import collectives, connect
@@ -44,6 +44,10 @@ class LockStep:
     clean_up: Callable[[], object] | None = None
     #: Classes that every error of this call has, besides CheckpointError and stock's.
     error: Sequence[type] = ()
+    #: For the record of a retry.
+    path: object = ""
+    #: Seconds for the ranks to arrive, if less than they get for everything else.
+    patience: float | None = None
 
     def run(self, body: Callable[[Attempt], T]) -> T:
         group = dist.group.WORLD if self.group is None else self.group
@@ -89,7 +93,7 @@ class LockStep:
         # Within another call, a closed channel must fail that call too, not be opened anew.
         if outer and group in outer.channels:
             return outer.channels[group]
-        root = connect.channel_of(group)
+        root = connect.channel_of(group, self.patience)
         root.call = self.what
         return root
 
@@ -162,6 +166,7 @@ class LockStep:
                 "rank %d: %s met a transient error (%s); freeing memory, retry %d of %d in %.1f s",
                 root.rank, self.what, report, attempt.number + 1, config.retries, pause,
             )  # fmt: skip
+        metrics.emit("retry", self.path, error=str(report), retry=attempt.number + 1)
         if own is not None:
             traceback.clear_frames(original(own).__traceback__)
             traceback.clear_frames(own.__traceback__)

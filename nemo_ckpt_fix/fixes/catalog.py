@@ -5,12 +5,14 @@ from ..patching import gates
 from ..patching.engine import Engine, Patch
 from ..settings import PREFIX, Settings, suggestion
 
-_APEX, _ASYNC, _SAVE, _READER, _REUSE, _GUARD = FIXES = (
+_APEX, _ASYNC, _SAVE, _READER, _REUSE, _RESUME, _EXIT, _GUARD = FIXES = (
     "apex_state_dict",
     "filesystem_async",
     "dist_checkpointing",
     "reader",
     "plan_reuse",
+    "resume",
+    "finish_at_exit",
     "nccl_guard",
 )
 #: These sit on the training path, so they run only when asked for.
@@ -19,6 +21,7 @@ OPT_IN = frozenset({_GUARD})
 _MCORE = "megatron.core.dist_checkpointing"
 _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
 _ADAPTERS = f"{__package__}.megatron"
+_TRAINING = f"{__package__}.training"
 _APEX_ADAPTER, _GUARD_ADAPTER = f"{__package__}.apex", f"{__package__}.nccl_guard"
 
 
@@ -43,6 +46,31 @@ def _async_package(package: str, queue: str) -> list[Patch]:
         }),
         _host_torch(f"{package}.{queue}", "HostFlags"),
         _host_torch(f"{package}.state_dict_saver", "HostFlags"),
+    ]  # fmt: skip
+
+
+def _framework(
+    package: str, config: str, loading: dict[str, str], saving: dict[str, str]
+) -> list[Patch]:
+    """Megatron-Bridge's checkpointing began as a copy of Megatron-LM's."""
+    config_module, _, config_class = f"{package}.{config}".rpartition(".")
+    return [
+        Patch(_RESUME, f"{package}.checkpointing", f"{_TRAINING}.resume", "gate", {
+            "load_checkpoint": "load_checkpoint",
+            "_load_base_checkpoint?": "load_base_checkpoint",
+            "read_metadata?": "read_metadata",
+            **loading,
+        }),
+        Patch(_RESUME, f"{package}.checkpointing", f"{_TRAINING}.upkeep", "gate", {
+            "save_checkpoint": "save_checkpoint",
+            "open": "open_file",
+            "torch?": "Torch",
+            "shutil?": "Shutil",
+            **saving,
+        }),
+        Patch(_RESUME, config_module, f"{_TRAINING}.upkeep", "config_gate", {
+            f"{config_class}.to_yaml?": "to_yaml",
+        }),
     ]  # fmt: skip
 
 
@@ -109,6 +137,20 @@ PATCHES = (
     _host_torch(f"{_MCORE}.strategies.common", "DurableSave"),
     *_async_package(f"{_MCORE}.strategies", "async_utils"),
     *_async_package(_NVRX, "core"),
+    Patch(_EXIT, f"{_MCORE}.serialization", f"{_ADAPTERS}.leaving", "gate", {
+        "torch.distributed.destroy_process_group": "destroy_process_group",
+    }),
+    *_framework("megatron.training", "config.container.ConfigContainerBase", {
+        "load_args_from_checkpoint?": "load_checkpoint",
+        "_resolve_load_iteration?": "resolve_iteration",
+    }, {"open_file?": "open_file", "maybe_msc?": "Opener"}),
+    *_framework("megatron.bridge.training", "utils.config_utils._ConfigContainerBase", {
+        "_resolve_checkpoint_iteration?": "resolve_iteration",
+        "_get_non_persistent_iteration?": "non_persistent_iteration",
+    }, {"cleanup_old_non_persistent_checkpoint?": "cleanup"}),
+    Patch(_RESUME, "nemo.lightning.resume", f"{_TRAINING}.nemo", "gate", {
+        "AutoResume._find_trainer_ckpt_path?": "find_trainer_ckpt_path",
+    }),
     Patch(_GUARD, "torch.distributed.distributed_c10d", _GUARD_ADAPTER, "gate", {
         f"ProcessGroup.{name}?": "guard" for name in _COLLECTIVES
     }),

@@ -8,8 +8,10 @@ MARKER = "metadata.json"
 INDEX = ".metadata"
 COMMON = "common.pt"
 STAGE_PREFIX = ".nemo_ckpt_fix."
+#: Says that a load has proved this checkpoint damaged.
+NOTE = ".nemo_ckpt_fix.damaged.json"
 #: A checkpoint's own files, other than its shards.
-SMALL_FILES = (MARKER, INDEX, f"{INDEX}.tmp", COMMON, "integrity.json")
+SMALL_FILES = (MARKER, INDEX, f"{INDEX}.tmp", COMMON, "integrity.json", NOTE)
 
 _SHARD = re.compile(r"(.*)__(\d+)_\d+\.distcp")
 _STAGE = re.compile(re.escape(STAGE_PREFIX) + "[0-9a-f]{16}")

@@ -201,6 +201,14 @@ class Record:
                 return Layout(self._bytes(0, start), dtype, tuple(shape), size, crc)
         return None
 
+    def integer(self, key: str) -> int:
+        """From a record that holds a dict of one-number tensors."""
+        self.check()
+        (_, storage, name, *_), offset = self._value()[key].args[:2]
+        width = DTYPES[_STORAGES[storage.name]][1]
+        data = self._small(self._entries()[f"data/{name}"])
+        return int.from_bytes(data[offset * width : (offset + 1) * width], "little", signed=True)
+
     def mismatch(self, dtype: str, expected: tuple[int, ...]) -> str | None:
         """How the record differs from the tensor that the index promises, if it does."""
         tensor = self._value()

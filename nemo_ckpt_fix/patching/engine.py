@@ -1,5 +1,6 @@
 """Applies each patch when its module is imported, and keeps their state. Knows no fix."""
 
+import builtins
 import functools
 import importlib
 import os
@@ -154,7 +155,7 @@ def _targets(
         owner: object = module
         for part in path:
             owner = getattr(owner, part, None)
-        if hasattr(owner, name):
+        if hasattr(owner, name) or (owner is module and hasattr(builtins, name)):
             yield owner, name, getattr(adapter, wrapper)
         elif not target.endswith("?"):
             raise GateError(f"it has no {target}")

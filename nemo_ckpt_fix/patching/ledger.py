@@ -1,5 +1,6 @@
 """What was replaced where, so that aliases can follow a patch and all of it can be undone."""
 
+import builtins
 import inspect
 import sys
 from collections.abc import Callable, Iterable
@@ -45,7 +46,8 @@ class Ledger:
         """Wrap each `owner.name`: with a wrapt wrapper, or a factory that takes the original."""
         added = []
         for owner, name, wrapper in targets:
-            original = inspect.getattr_static(owner, name)
+            # A module that has no `open` of its own, say, uses the built-in one.
+            original = inspect.getattr_static(owner, name, getattr(builtins, name, None))
             if not self._covers(original):
                 entry = _Entry(owner, name, original, name not in vars(owner))
                 added.append(self._wrap(entry, wrapper))
@@ -80,7 +82,7 @@ class Ledger:
 
 
 def _has_aliases(entry: _Entry) -> bool:
-    return isinstance(entry.owner, ModuleType) and callable(entry.original)
+    return isinstance(entry.owner, ModuleType) and callable(entry.original) and not entry.inherited
 
 
 def _rebind(replacements: dict[int, object]) -> None:

@@ -4,11 +4,14 @@ import ctypes
 import errno
 import itertools
 import os
+import shutil
 import time
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import IO, Any, TypeVar
 
-from .. import log, settings
+from .. import log, metrics, settings
 from ..errors import is_transient_io_error
 from ..progress import STORAGE
 
@@ -17,6 +20,8 @@ StrPath = str | os.PathLike[str]
 
 _libc = ctypes.CDLL(None)
 _SYNC_FILE_RANGE_WRITE = 2
+#: From a mount without rename, a bind-mounted file, or a folder that takes no new file.
+_CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EBUSY, errno.EXDEV, errno.EPERM, errno.EACCES)
 #: The kernel caches a file in pieces of up to this size.
 _LARGEST_FOLIO = 2 << 20
 
@@ -36,6 +41,7 @@ def should_retry(error: BaseException, retry: int, action: str) -> bool:
     log.logger.warning(
         "rank %d: %s; %s, retry %d of %d", log.rank(), error, action, retry + 1, config.retries
     )
+    metrics.emit("retry", getattr(error, "filename", None) or "", error=str(error), retry=retry + 1)
     time.sleep(config.pause(retry))
     return True
 
@@ -108,3 +114,29 @@ def write(path: StrPath, fill: Callable[[IO[bytes]], object]) -> None:
             fsync(stream.fileno())
 
     with_retries(once, path)
+
+
+def replace(path: StrPath, make: Callable[[str], object]) -> None:
+    """The file appears whole or not at all. `make` writes it, at the path that it is given."""
+    path = os.path.realpath(path)
+    folder, name = os.path.split(path)
+    temporary = os.path.join(folder, f".{uuid.uuid4().hex[:8]}.{name}")
+
+    def once() -> None:
+        make(temporary)
+        with suppress(OSError):
+            shutil.copymode(path, temporary)
+        sync(temporary)
+        os.replace(temporary, path)
+
+    try:
+        with_retries(once, path)
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME:
+            raise
+        make(path)
+    else:
+        sync(folder)
+    finally:
+        with suppress(OSError):
+            os.unlink(temporary)

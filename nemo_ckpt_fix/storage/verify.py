@@ -64,6 +64,14 @@ class Report:
         key = error.key if isinstance(error, index.Inconsistent) else None
         self.add(file, key, f"cannot be read ({type(error).__name__}: {str(error)[:300]})")
 
+    def merge(self, part: "Report", folder: str = ".") -> None:
+        for file, tensor, message in part.problems:
+            self.add(file if folder == "." else f"{folder}/{file}", tensor, message)
+        self.problem_count += part.problem_count - len(part.problems)
+        self.storage_failed |= part.storage_failed
+        for note in part.notes:
+            self.note(note)
+
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
@@ -100,12 +108,7 @@ def verify(path: Path, *, quick: bool = False, progress: Progress = lambda *_: N
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
             for part in pool.map(check, _batches(report, files)):
-                for problem in part.problems:
-                    report.add(*problem)
-                report.problem_count += part.problem_count - len(part.problems)
-                report.storage_failed |= part.storage_failed
-                for note in part.notes:
-                    report.note(note)
+                report.merge(part)
         finally:
             stop.set()
     return report
@@ -118,14 +121,14 @@ def small_files(folder: Path, *, marker: bool) -> Problem | None:
     return report.problems[0] if report.problems and not report.storage_failed else None
 
 
-def whole_file(path: Path, *, afresh: bool = False) -> Problem | None:
+def whole_file(path: Path, *, afresh: bool = False, quick: bool = False) -> Problem | None:
     """Damage to a file that torch.save wrote."""
     source = Source(str(path))
     if afresh:
         source.drop_cache(0, source.size)
     try:
         with parser.Record(source.read, 0, source.size) as record:
-            record.check()
+            record.check(skip="data/" if quick else "")
     except parser.Damage as damage:
         return Problem(path.name, None, str(damage))
     return None
@@ -225,8 +228,8 @@ def _check_records(
 def _check_record(
     report: Report, source: Source, entry: Entry, quick: bool, tick: Callable[[int], None]
 ) -> str | None:
-    if entry.opaque:
-        report.note("records written through a stream extension were not opened")
+    if entry.opaque or entry.file.endswith(".safetensors"):
+        report.note("records in safetensors or a stream extension were not opened")
         return None
     try:
         with parser.Record(source.read, entry.offset, entry.length) as record:

@@ -155,10 +155,13 @@ class WriteJob:
         locations, rewrites = outcome
         return locations, rewrites
 
-    def close(self, why: str = "the save was abandoned") -> None:
-        """Stop writing, and give up the snapshot. A finished job keeps its result."""
+    def stop(self, why: str) -> None:
         if self._outcome() is None:
             self._stop(InterruptedError(why))
+
+    def close(self, why: str = "the save was abandoned") -> None:
+        """Stop writing, and give up the snapshot. A finished job keeps its result."""
+        self.stop(why)
         if self._threads:
             self._threads[-1].join(_PATIENCE)
         else:

@@ -126,14 +126,15 @@ def test_storage_that_fails_in_passing_and_for_good(path):
 
         def faulty(descriptor, views, offset):
             is_data = (
-                ".distcp" in os.readlink(f"/proc/self/fd/{descriptor}") and len(views[0]) > 9999
+                ".distcp" in os.readlink(f"/proc/self/fd/{descriptor}")
+                and len(max(views, key=len)) > 9999
             )
             fault = faults.pop() if faults and is_data and rank else None
             if isinstance(fault, int):
                 raise OSError(fault, os.strerror(fault))
             count = read(descriptor, views, offset)
             if fault:
-                views[0][5000] ^= 1
+                max(views, key=len)[5000] ^= 1
             return count
 
         os.preadv = faulty

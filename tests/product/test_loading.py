@@ -160,5 +160,5 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     print(hasattr(save, "__wrapped__"), model.loaded_step({str(tmp_path)!r}))
     """
     done = python(code, *inherited_path(), GLOO_SOCKET_IFNAME="lo")
-    assert output(done).splitlines() == ["waiting applied applied disabled", "False 7"]
+    assert output(done).splitlines() == [f"waiting {'applied ' * 5}waiting disabled", "False 7"]
     assert (done.stderr.count(" active: "), done.stderr.count("saved '")) == (1, 1)

@@ -2,6 +2,11 @@
 
 import os
 import re
+import resource
+import signal
+from contextlib import contextmanager
+
+import psutil
 
 from nemo_ckpt_fix.format import index
 
@@ -28,7 +33,10 @@ def zero(path, key=None):
 
 
 def cut(path):
-    file = shard(path)
+    return cut_file(shard(path))
+
+
+def cut_file(file):
     os.truncate(file, file.stat().st_size // 2)
     return file.name
 
@@ -48,3 +56,17 @@ def places(data, count, choose):
         near = number % 2 and headers
         at = choose.choice(headers) + choose.randrange(100) if near else choose.randrange(len(data))
         yield min(at, len(data) - 1)
+
+
+@contextmanager
+def capped(mib, seconds):
+    """In a forked process: more memory than that is a MemoryError, and more CPU time its death."""
+    limits = resource.getrlimit(resource.RLIMIT_DATA)
+    used = psutil.Process().memory_info().data
+    resource.setrlimit(resource.RLIMIT_DATA, (used + (mib << 20), limits[1]))
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        resource.setrlimit(resource.RLIMIT_DATA, limits)

@@ -33,7 +33,7 @@ class Model(pl.LightningModule):
     def __init__(self):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.shard = torch.zeros(64, 16)
+        self.shard = torch.zeros(256, 16)
 
     def training_step(self, batch, _):
         self.shard += 1 + self.global_rank
@@ -140,6 +140,10 @@ def fit(
         enable_progress_bar=False, enable_model_summary=False, use_distributed_sampler=False,
     )  # fmt: skip
     model = Model()
+    if resume == "auto":
+        auto_resume = importlib.import_module("nemo.lightning.resume").AutoResume
+        auto_resume(resume_if_exists=True, resume_ignore_no_checkpoint=True).setup(trainer, model)
+        resume = None
     trainer.fit(model, torch.utils.data.DataLoader(range(100)), ckpt_path=resume)
     return model
 

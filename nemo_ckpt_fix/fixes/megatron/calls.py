@@ -74,6 +74,14 @@ def restorer(state: Any) -> Callable[[], None]:
     return restore
 
 
+def tensor_keys(state: Any) -> set[str]:
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
+    kinds = ShardedTensor, ShardedTensorFactory
+    return {each.key for each in nested_values(state) if isinstance(each, kinds)}
+
+
 def plan_and_planner(plan: Any, planner: Any) -> tuple[Any, Any]:
     return plan, planner
 

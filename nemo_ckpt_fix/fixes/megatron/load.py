@@ -6,6 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from ...checkpoint import resume
 from ...checkpoint.load import Fingerprint, Load, current, read_alone
 from ...distributed.attempt import Attempt
 from ...distributed.lockstep import ALONE
@@ -58,6 +59,8 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         reader.check_common_state()
         return wrapped(*args, **kwargs)
 
+    if resuming := resume.current():
+        resuming.touched |= {("asked", key) for key in calls.tensor_keys(state)}
     whole, outer = Load(path, calls.own_errors()), current()
     # load is bound in two modules, so we may be on both sides of another tool's wrapper.
     if not dist.is_initialized() or (outer and str(outer.path) == str(path)):

@@ -4,15 +4,17 @@ A request that is not ours may rely on fork for its snapshot, so it goes upstrea
 """
 
 import sys
+import time
 from types import ModuleType
 from typing import Any
 
 from ...checkpoint import writers
+from ...checkpoint.calls import recording_failure
 from ...distributed.attempt import current
 from ...distributed.lockstep import LockStep
 from ...patching import gates
 from ...transfer.writer import WriteJob
-from . import writer
+from . import leaving, writer
 from .calls import own_errors
 
 
@@ -29,7 +31,7 @@ class ThreadCaller:
     """Takes the place of upstream's forking and persistent callers for one request."""
 
     def __init__(self, job: WriteJob) -> None:
-        self.job = job
+        self.job, self.since = job, time.monotonic()
 
     def schedule_async_call(self, request: Any) -> None:
         """Upstream is handed the request without its function, so there is nothing to do."""
@@ -63,6 +65,7 @@ def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> 
     finally:
         del queue._get_async_caller
     queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
+    leaving.watch(queue)
     if request.async_fn is writer.write:
         job.start()
     else:
@@ -92,10 +95,13 @@ def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
 
 
 def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
-        return wrapped(*args, **kwargs)
-    finalizing = LockStep("finalizing an async save", error=own_errors())
-    return finalizing.run(lambda _: wrapped(*args, **kwargs))
+    with leaving.TURN:
+        if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
+            return wrapped(*args, **kwargs)
+        job = getattr(queue.async_calls[0].async_caller, "job", None)
+        step = LockStep("finalizing an async save", error=own_errors(), patience=leaving.patience())
+        with recording_failure("save_failed", job.folder if job else ""):
+            return step.run(lambda _: wrapped(*args, **kwargs))
 
 
 def execute_sync(wrapped: Any, request: Any, args: Any, kwargs: Any) -> Any:

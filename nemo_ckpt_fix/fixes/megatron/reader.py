@@ -13,7 +13,7 @@ import wrapt
 from torch.distributed.checkpoint.planner import LoadItemType
 
 from ... import log, settings
-from ...checkpoint import writers
+from ...checkpoint import resume, writers
 from ...checkpoint.load import Load, current
 from ...format import index, opcodes
 from ...format.layout import COMMON, INDEX
@@ -81,6 +81,8 @@ def read_data(wrapped: Any, reader: Any, args: Any, kwargs: Any) -> Any:
                 place.relative_path, place.offset, place.length, key, is_tensor
             )
         records[id(place)].items.append(item)
+    if resuming := resume.current():
+        resuming.touched |= {("filled", each.key) for each in records.values() if each.is_tensor}
     _read(load, os.fspath(reader.path), planner, list(records.values()))
     for record in records.values():
         load.evidence.bytes += record.length

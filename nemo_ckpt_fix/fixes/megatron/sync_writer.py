@@ -65,6 +65,6 @@ def strategy_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
         and not foreign.changes(module.FileSystemWriter)
         and async_writer.has_taken_over(_NVRX_WRITER)
     ):
-        request = module.TorchDistSaveShardedStrategy.async_save(strategy, *args, **kwargs)
-        return request.execute_sync()
+        async_save = vars(module.TorchDistSaveShardedStrategy)["async_save"]  # Not a subclass's.
+        return async_save.__get__(strategy, type(strategy))(*args, **kwargs).execute_sync()
     return wrapped(*args, **kwargs)

@@ -1,0 +1,222 @@
+"""A run that is resuming itself: which step it takes, when the newest is damaged."""
+
+import operator
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from .. import log, metrics
+from ..distributed.attempt import Attempt
+from ..distributed.lockstep import LockStep
+from ..errors import CheckpointError, DamagedCheckpointError
+from ..stock_errors import combine
+from ..storage import commit, notes, runs, trackers
+from ..storage.runs import Step
+from ..storage.verify import MISSING, Problem
+from . import diagnosis
+
+T = TypeVar("T")
+#: As the frameworks say it.
+NO_STEP = -1
+
+_current: ContextVar["Resume | None"] = ContextVar("resume", default=None)
+#: What this process has proved, for its clean-up to know.
+_damaged: dict[Path, tuple[Problem, object]] = {}
+
+
+def current() -> "Resume | None":
+    return _current.get()
+
+
+def known_damage(step: Path) -> Problem | None:
+    problem, files = _damaged.get(step, (None, None))
+    return problem if problem and files == notes.identities(step, problem) else None
+
+
+def report_fallback(skipped: Sequence[tuple[Step, Problem]], chosen: int, where: object) -> None:
+    lost = max(step.number for step, _ in skipped) - chosen
+    if log.rank() == 0:
+        log.logger.error(
+            "RESUMING FROM STEP %d, AND LOSING %d STEPS. Skipped as damaged: %s", chosen, lost,
+            "; ".join(f"{str(step.path)!r} ({problem})" for step, problem in skipped),
+        )  # fmt: skip
+    listed = [{"path": str(step.path), "problem": str(problem)} for step, problem in skipped]
+    metrics.emit("fallback", where, step=chosen, steps_lost=lost, skipped=listed)
+
+
+def leave_note(folder: Path, problem: Problem) -> None:
+    try:
+        notes.write(folder, problem)
+    except OSError as error:
+        log.logger.warning("cannot note that %r is damaged: %s", str(folder), error)
+
+
+@dataclass
+class Resume:
+    #: The directories that this job saves its steps in. Any other is a base that the user named.
+    own_runs: Collection[Path]
+    error: Sequence[type] = ()
+    #: Parts of a step without which the framework cannot resume.
+    needed: tuple[str, ...] = ()
+    #: The step that each run has answered with.
+    chosen: dict[Path, int] = field(default_factory=dict)
+    skipped: list[tuple[Step, Problem]] = field(default_factory=list)
+    #: All ranks are known to be reading, so that even a read that needs no peer can tell them.
+    together: bool = False
+    #: The framework is finding its step, with functions that call each other.
+    asking: bool = False
+    #: The parts of the model and optimizer that the latest load has asked for, and has filled.
+    touched: set[tuple[str, str]] = field(default_factory=set)
+
+    def run(self, load: Callable[[], T]) -> T:
+        token, tainted = _current.set(self), set()
+        try:
+            while True:
+                self.touched = set()
+                try:
+                    result = load()
+                    break
+                except DamagedCheckpointError as error:
+                    if not self._reject(error):
+                        raise
+                    tainted |= self.touched
+        finally:
+            _current.reset(token)
+        step = max(self.chosen.values(), default=NO_STEP)
+        if lost := [each for each in self.skipped if each[0].number >= step]:
+            self._check_nothing_survives(tainted)
+            report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
+        return result
+
+    def _reject(self, error: DamagedCheckpointError) -> bool:
+        """Whether there is another step to try."""
+        path = Path(error.path)
+        step = runs.step_at(_real(path.parent) / path.name)
+        if step is None or self.chosen.get(step.path.parent) != step.number:
+            return False
+        if any(step.path == each.path for each, _ in self.skipped):
+            return False  # The framework has not taken the step that it was given.
+        problem = diagnosis.problem_of(error)
+        _damaged[step.path] = problem, notes.identities(step.path, problem)
+        self._choose(step.path.parent, step.number)
+        return self.chosen[step.path.parent] != step.number
+
+    def owns(self, run: str | None) -> bool:
+        return bool(run) and _real(Path(str(run))) in self.own_runs
+
+    def step(self, run: str, ask: Callable[[], int]) -> int:
+        """The step to load from one of its own runs. `ask` is how the framework finds it."""
+        folder = _real(Path(run))
+        if folder not in self.chosen:
+            rebuilt = self._in_lock_step(
+                f"reading the trackers of {run!r}", lambda a: _mend(folder, a)
+            )
+            self.asking = True
+            try:
+                pointer = ask() if rebuilt is None else rebuilt
+            finally:
+                self.asking = False
+            self._choose(folder, pointer)
+        return self.chosen[folder]
+
+    def _choose(self, run: Path, pointer: int) -> None:
+        skipped, self.chosen[run] = self._in_lock_step(
+            f"choosing a step of {str(run)!r}",
+            lambda attempt: _first_sound(run, pointer, self.needed, attempt),
+        )
+        self.skipped += skipped
+
+    def _in_lock_step(self, what: str, body: Callable[[Attempt], T]) -> T:
+        return LockStep(what, retry=True, error=self.error).run(body)
+
+    def refuse_to_start_afresh(self) -> None:
+        if self.skipped:
+            raise diagnosis.nothing_whole(self.skipped, self.error)
+
+    def _check_nothing_survives(self, tainted: set[tuple[str, str]]) -> None:
+        def unite(first: Sequence[set[object]], second: Sequence[set[object]]) -> list[set[object]]:
+            return [a | b for a, b in zip(first, second, strict=True)]
+
+        before, after = self._in_lock_step(
+            "comparing two loads", lambda a: a.round("touched", (tainted, self.touched), unite)
+        )
+        if left := before - after:
+            for step, problem in self.skipped if log.rank() == 0 else ():
+                leave_note(step.path, problem)
+            text = (
+                f"{self.skipped[0][0].path.name} is damaged, and the checkpoint before it does not"
+                f" replace all that was loaded from it, such as {min(left)[1]!r}. Start the job"
+                " again, and it will go straight to the earlier one"
+            )
+            raise combine(text, (), self.error)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _mend(run: Path, attempt: Attempt) -> int | None:
+    """Rewrites trackers that the framework could not read. Returns their step if there were any."""
+    step = None
+    found = trackers.read(run) if attempt.root.index == 0 else []
+    if unclean := [each for each in found if not each.clean]:
+        number = trackers.pointer(found)
+        steps = runs.up_to(run, number)
+        named = next(
+            (s for s in steps if s.number == number or (number is None and _is_sound(s))), None
+        )
+        step = named.number if named else number
+        if step is None:
+            raise CheckpointError(
+                f"{unclean[0].path.name} is empty or garbled, and no step is whole"
+            )
+        for tracker in unclean:
+            try:
+                trackers.point(tracker.path, step, named.path if named else run)
+                outcome = "rebuilt"
+            except OSError as error:
+                outcome = f"could not be rebuilt ({error})"
+            log.logger.warning(
+                "%r was empty or garbled, and %s; step %d", str(tracker.path), outcome, step
+            )
+    agreed: int | None = attempt.round("trackers", step)
+    return agreed
+
+
+def _is_sound(step: Step) -> bool:
+    commit.settle(step.path)
+    return runs.glance(step) is None
+
+
+def _first_sound(
+    run: Path, pointer: int, needed: tuple[str, ...], attempt: Attempt
+) -> tuple[list[tuple[Step, Problem]], int]:
+    """The steps to skip, and the newest up to the pointer that has nothing against it yet."""
+    skipped, chosen = [], NO_STEP
+    chosen = pointer if pointer < NO_STEP else chosen  # Bridge's way to say: this very directory.
+    if attempt.root.index == 0 and pointer > NO_STEP:
+        steps = runs.up_to(run, pointer)
+        # A directory that is absent or empty may be a mount that is not there.
+        if not steps or steps[0].number != pointer or not os.listdir(steps[0].path):
+            steps, chosen = [], pointer
+        for step in steps:
+            commit.settle(step.path)
+            if not (problem := known_damage(step.path) or runs.glance(step, needed)):
+                chosen = step.number
+                break
+            skipped.append((step, problem))
+    skipped, chosen = attempt.round("steps", (skipped, chosen) if attempt.root.index == 0 else None)
+    absent = [(s.path, p.file) for s, p in skipped if p.message.startswith(MISSING)]
+    agreed = all(path.is_dir() and not os.path.lexists(path / name) for path, name in absent)
+    return (skipped, chosen) if attempt.round("missing", agreed, operator.and_) else ([], pointer)
+
+
+def last_whole(run: Path) -> Step | None:
+    """What a restart would take, as far as can be known without reading data."""
+    sound = (
+        s for s in runs.candidates(_real(run)) if not known_damage(s.path) and runs.is_untouched(s)
+    )
+    return next(sound, None)

@@ -1,0 +1,97 @@
+"""Commits the saves in flight when a job leaves: at exit, as its group ends, or on SIGTERM."""
+
+import atexit
+import multiprocessing.util
+import os
+import threading
+import weakref
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ... import settings, sigterm
+from ...distributed.attempt import current
+from ...log import logger, rank
+from ...patching import gates
+from .. import catalog
+
+#: How long the other ranks get to arrive. After that it takes as long as the writing goes on.
+_PATIENCE = 20.0
+#: Held while a queue is finalized, which another thread may be asked to do too.
+TURN = threading.RLock()
+
+_queues: "weakref.WeakSet[Any]" = weakref.WeakSet()
+#: A queue that closes itself when it is dropped needs no help to be remembered.
+_kept: list[Any] = []
+_watching_in = 0
+_gpu: int | None = None
+_patience: ContextVar[float | None] = ContextVar("patience", default=None)
+patience = _patience.get
+
+
+def gate(module: ModuleType) -> None:
+    gates.need(dir(module), "torch", module.__name__)
+
+
+def watch(queue: Any) -> None:
+    """A save has been scheduled on it."""
+    global _watching_in, _gpu
+    if not catalog.is_applied("finish_at_exit"):
+        return
+    if _watching_in != os.getpid():
+        _watching_in = os.getpid()
+        _queues.clear()
+        atexit.register(finish)
+        # A child of multiprocessing ends without running atexit's handlers.
+        multiprocessing.util.Finalize(None, finish, exitpriority=100)
+    _gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    _queues.add(queue)
+    _kept[:] = [each for each in _queues if each.async_calls and not hasattr(each, "__del__")]
+    if seconds := settings.current().sigterm:
+        sigterm.before(_finish_on_a_thread, seconds, may_wait=lambda: current() is None)
+
+
+def finish() -> None:
+    """Never raises: the job's exit code is its own."""
+    busy = [queue for queue in _queues if queue.async_calls]
+    if not busy or _watching_in != os.getpid() or not dist.is_initialized() or current():
+        return
+    if rank() == 0:
+        logger.info("the job is ending with a save in flight; finishing it")
+    token = _patience.set(_PATIENCE)
+    try:
+        # In the order of their saves, which is the same on all ranks.
+        for queue in sorted(busy, key=lambda each: _scheduled(each.async_calls)):
+            queue.maybe_finalize_async_calls(blocking=True)
+    except Exception as error:
+        logger.warning("rank %d: gave up on the saves in flight: %s", rank(), error)
+        for queue in busy:
+            _abandon(queue)
+    finally:
+        _patience.reset(token)
+
+
+def _scheduled(calls: Any) -> float:
+    return float(min((getattr(call.async_caller, "since", 0) for call in list(calls)), default=0))
+
+
+def _abandon(queue: Any) -> None:
+    while queue.async_calls:
+        if job := getattr(queue.async_calls.popleft().async_caller, "job", None):
+            job.stop("the job has ended")
+
+
+def _finish_on_a_thread() -> None:
+    if _gpu is not None:
+        torch.cuda.set_device(_gpu)
+    finish()
+
+
+def destroy_process_group(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    group = next(iter((*args, *kwargs.values())), None)
+    if group is None or group is dist.group.WORLD:
+        finish()
+    return wrapped(*args, **kwargs)

@@ -1,0 +1,154 @@
+"""Megatron-LM's and Megatron-Bridge's load_checkpoint, which are much alike."""
+
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ...checkpoint.resume import Resume, current
+from ...errors import CheckpointError
+from ...log import rank, warn_once
+from ...patching import gates
+from ...storage import trackers
+from ..megatron import calls
+
+_UNPROTECTED = ("torch_dcp", "fsdp_dtensor")
+
+
+def gate(module: ModuleType) -> None:
+    """Whatever else a tree lacks, it then resumes as on stock."""
+    gates.need(dir(module), "load_checkpoint", module.__name__)
+
+
+def configuration(function: Any, given: dict[str, Any]) -> Any:
+    """The job's checkpoint settings. Megatron-LM has moved them from its arguments to a config."""
+    if hasattr(given.get("state"), "cfg"):
+        return given["state"].cfg.checkpoint
+    module = sys.modules[gates.innermost(function).__module__]
+    if "args" not in given and hasattr(module, "resolve_checkpoint_load_dir"):
+        return module.get_run_config().checkpoint
+    return given["args"] if "args" in given else module.get_args()
+
+
+def warn_of_format(config: Any) -> None:
+    if (name := getattr(config, "ckpt_format", None)) in _UNPROTECTED and rank() == 0:
+        warn_once(
+            "the %s format calls torch directly, so its saves are not staged and its loads are not"
+            " checked. torch_dist has both", name,
+        )  # fmt: skip
+
+
+def _only_evaluates(function: Any, given: dict[str, Any], config: Any) -> bool:
+    whole = getattr(given.get("state"), "cfg", None)
+    if whole is None and not hasattr(config, "skip_train"):
+        whole = getattr(
+            sys.modules[gates.innermost(function).__module__], "get_run_config", object
+        )()
+    sections = config, getattr(whole, "train", None), getattr(whole, "validation", None)
+    return any(getattr(section, "skip_train", False) for section in sections)
+
+
+def _own_runs(function: Any, given: dict[str, Any], config: Any) -> set[Path]:
+    """None, unless the job loads from where it saves, and nobody has named a step or a base."""
+    save, load = (getattr(config, name, None) for name in ("save", "load"))
+    if (
+        not (save and load)
+        or calls.goes_to_remote_storage(save)
+        or os.path.realpath(save) != os.path.realpath(load)
+    ):
+        return set()
+    passed = (
+        isinstance(given.get(name), int | str | Path) and given[name]
+        for name in ("finetune", "ckpt_step", "load_dir")
+    )
+    named = getattr(config, "finetune", False) or getattr(config, "ckpt_step", None) is not None
+    if (
+        named
+        or any(passed)
+        or given.get("load_arg", "load") != "load"
+        or _only_evaluates(function, given, config)
+    ):
+        return set()
+    passing = getattr(config, "non_persistent_global_ckpt_dir", None) or Path(
+        save, "non_persistent"
+    )
+    return {Path(os.path.realpath(each)) for each in (save, passing)}
+
+
+def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    given = gates.bind(wrapped, args, kwargs).arguments
+    config = configuration(wrapped, given)
+    warn_of_format(config)
+    own_runs = _own_runs(wrapped, given, config)
+    if not own_runs or current():
+        return wrapped(*args, **kwargs)
+    needed = (trackers.RUN_CONFIG,) if "state" in given else ()
+    return Resume(own_runs, calls.own_errors(), needed).run(lambda: wrapped(*args, **kwargs))
+
+
+def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    resume = current()
+    if resume is None:
+        return wrapped(*args, **kwargs)
+    resume.together = True
+    try:
+        result = wrapped(*args, **kwargs)
+    except SystemExit:  # From --exit-on-missing-checkpoint.
+        resume.refuse_to_start_afresh()
+        raise
+    finally:
+        resume.together = False
+    if result[0] is None:
+        resume.refuse_to_start_afresh()
+    return result
+
+
+def _answer(run: Any, ask: Any) -> tuple[int, bool]:
+    """A step and whether it is the release, which is what `ask` returns first."""
+    resume = current()
+    if resume is None or resume.asking or not resume.owns(run):
+        step, release = ask()[:2]
+        return step, release
+    step = resume.step(str(run), lambda: ask()[0])
+    return step, step == trackers.RELEASE_STEP and Path(
+        run, trackers.RELEASE
+    ).is_dir() and not Path(run, "iter_0000000").is_dir()
+
+
+def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    tracker = gates.only_argument(args, kwargs)
+
+    def ask() -> Any:
+        try:
+            return wrapped(*args, **kwargs)
+        except SystemExit as leaving:
+            if leaving.code:
+                raise
+        raise CheckpointError(
+            f"{str(tracker)!r} is empty or garbled. `nemo-ckpt-fix resume --repair` rebuilds it"
+        )
+
+    return _answer(os.path.dirname(tracker), ask)
+
+
+def resolve_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    run = gates.bind(wrapped, args, kwargs).arguments["load_dir"]
+    resume = current()
+    if resume is None or not resume.owns(run):
+        return wrapped(*args, **kwargs)
+    found = _answer(run, lambda: wrapped(*args, **kwargs))
+    # Megatron-LM's also names the tracker, for its messages.
+    return (
+        (*found, os.path.join(run, trackers.TEXT))
+        if wrapped.__name__ == "_resolve_load_iteration"
+        else found
+    )
+
+
+def non_persistent_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Bridge's. Megatron-LM's asks read_metadata."""
+    run, kind, *_ = gates.bind(wrapped, args, kwargs).arguments.values()
+    if kind != "global":
+        return wrapped(*args, **kwargs)
+    return _answer(run, lambda: (wrapped(*args, **kwargs), False))[0]

@@ -1,0 +1,131 @@
+"""Keeps something to resume from: small files appear whole, and clean-up spares a whole step."""
+
+import io
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+from ...checkpoint.resume import last_whole
+from ...log import logger, rank
+from ...patching import gates
+from ...storage import durable, runs
+from ...storage.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
+from ..megatron import calls
+from . import resume
+
+#: Bridge writes its run config after the trackers, though it cannot resume without.
+_write_config: Callable[[str], object] | None = None
+
+
+def gate(module: ModuleType) -> None:
+    gates.need(dir(module), "save_checkpoint", module.__name__)
+
+
+def config_gate(module: ModuleType) -> None:
+    """Its one target is optional."""
+
+
+def save_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    global _write_config
+    given = gates.bind(wrapped, args, kwargs).arguments
+    resume.warn_of_format(resume.configuration(wrapped, given))
+    _write_config = getattr(getattr(given.get("state"), "cfg", None), "to_yaml", None)
+    return wrapped(*args, **kwargs)
+
+
+def _is_local(path: Any, *names: str) -> bool:
+    named = isinstance(path, str | Path) and os.path.basename(path) in names
+    return named and not calls.goes_to_remote_storage(path)
+
+
+def _replace(path: Any, make: Callable[[str], object]) -> None:
+    name, folder = os.path.basename(path), Path(path).parent
+    if name == TRAIN_STATE and _write_config:
+        _write_config(str(folder / RUN_CONFIG))
+    durable.replace(path, make)
+
+
+class _Tracker(io.StringIO):
+    def __init__(self, path: Any) -> None:
+        super().__init__()
+        self._path = path
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.close()
+        super().close()
+
+    def close(self) -> None:
+        if not self.closed:
+            text = self.getvalue()
+            super().close()
+            _replace(self._path, lambda path: Path(path).write_text(text))
+
+
+def open_file(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    if args[1:] == ("w",) and _is_local(args[0], TEXT):
+        return _Tracker(args[0])
+    return wrapped(*args, **kwargs)
+
+
+def to_yaml(wrapped: Any, config: Any, args: Any, kwargs: Any) -> Any:
+    if args and _is_local(args[0], RUN_CONFIG):
+        return _replace(args[0], lambda path: wrapped(path, *args[1:], **kwargs))
+    return wrapped(*args, **kwargs)
+
+
+class Opener(wrapt.ObjectProxy):  # type: ignore[misc]
+    """For maybe_msc."""
+
+    def open(self, *args: Any, **kwargs: Any) -> Any:
+        return open_file(self.__wrapped__.open, None, args, kwargs)
+
+
+class Torch(wrapt.ObjectProxy):  # type: ignore[misc]
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 2 and _is_local(args[1], TRAIN_STATE, STATE):
+            data = io.BytesIO()
+            self.__wrapped__.save(args[0], data, **kwargs)
+            return _replace(args[1], lambda path: Path(path).write_bytes(data.getvalue()))
+        return self.__wrapped__.save(*args, **kwargs)
+
+
+class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
+    def copy(self, source: Any, target: Any, **kwargs: Any) -> Any:
+        if not _is_local(target, STATE):
+            return self.__wrapped__.copy(source, target, **kwargs)
+        _replace(target, lambda path: self.__wrapped__.copy(source, path, **kwargs))
+        return target
+
+    def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        step = runs.step_at(Path(str(path)))
+        if not step or step.number != _to_keep(step.path.parent):
+            self.__wrapped__.rmtree(path, *args, **kwargs)
+        else:
+            logger.warning("keeping %r, the last checkpoint that is known to be whole", str(path))
+
+
+def _to_keep(run: Any) -> int | None:
+    with suppress(OSError):
+        if not calls.goes_to_remote_storage(run) and (step := last_whole(Path(run))):
+            return step.number
+    return None
+
+
+def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Bridge's, which may delete through multi-storage-client. It keeps the highest numbers."""
+    call = gates.bind(wrapped, args, kwargs)
+    run, limit = call.arguments["save_dir"], call.arguments.get("max_iteration")
+    if rank() == 0 and (keep := _to_keep(run)) is not None:
+        newer = [
+            s
+            for s in runs.steps(Path(run))
+            if keep <= s.number and (limit is None or s.number <= limit)
+        ]
+        call.arguments["leave_ckpt_num"] = max(call.arguments["leave_ckpt_num"], len(newer))
+    return wrapped(*call.args, **call.kwargs)

@@ -1,0 +1,218 @@
+"""A run: a directory of steps, and a pointer to the newest. The one description of each layout."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ..format import index, layout, marker
+from ..format.layout import MARKER
+from . import notes, trackers, verify
+from .trackers import RUN_CONFIG, TRAIN_STATE
+from .verify import MISSING, Problem, Report
+
+
+class Framework(NamedTuple):
+    #: A step's name, with its number as the first group.
+    pattern: str
+    #: What a resume needs besides, if the run saves it at all.
+    parts: tuple[str, ...]
+    #: "tracker", "last" (the newest finished NAME-last), or "" for the highest step.
+    pointer: str
+
+
+MEGATRON = Framework(r"iter_(\d+)|release", (TRAIN_STATE, RUN_CONFIG), "tracker")
+VERL = Framework(r"global_step_(\d+)", ("actor", "critic", "data.pt"), "tracker")
+NEMO_RL = Framework(r"step_(\d+)", ("policy", "training_info.json", "train_dataloader.pt"), "")
+NEMO = Framework(r"(?:.*step=(\d+).*|.*last)", ("weights", "context"), "last")
+#: Megatron-Bridge's is Megatron-LM's.
+FRAMEWORKS = MEGATRON, VERL, NEMO_RL, NEMO
+
+#: NeMo-RL's is the deepest: STEP/policy/weights/iter_0000000.
+_MOST_DEPTH = 4
+
+
+class Step(NamedTuple):
+    number: int
+    path: Path
+    framework: Framework
+
+
+def step_at(path: Path) -> Step | None:
+    for framework in FRAMEWORKS:
+        if found := re.fullmatch(framework.pattern, path.name):
+            return Step(int(found[1] or 0), path, framework)
+    return None
+
+
+def steps(run: Path) -> list[Step]:
+    """The newest first. By number, since a copy changes every time stamp."""
+    named = (step_at(run / name) for name in os.listdir(run))
+    found = [step for step in named if step and step.path.is_dir()]
+    return sorted(found, key=_age, reverse=True)
+
+
+def _age(step: Step) -> tuple[int, bool, float]:
+    return step.number, step.path.name.endswith("last"), step.path.stat().st_mtime
+
+
+def up_to(run: Path, limit: int | None, framework: Framework = MEGATRON) -> list[Step]:
+    """A release is where a run began, so going back to it would be starting afresh."""
+    found = [step for step in steps(run) if step.framework == framework]
+    trained = [step for step in found if step.path.name != trackers.RELEASE]
+    found = trained if trained and limit != trackers.RELEASE_STEP else found
+    return [step for step in found if limit is None or step.number <= limit]
+
+
+def candidates(run: Path) -> list[Step]:
+    """From the run's pointer backwards: a person may have moved it back on purpose."""
+    found = steps(run)
+    framework = min((step.framework for step in found), key=FRAMEWORKS.index, default=MEGATRON)
+    if framework.pointer == "tracker":
+        return up_to(run, trackers.pointer(trackers.read(run)), framework)
+    last = [step for step in found if framework.pointer and step.path.name.endswith("last")]
+    newest = max(last, key=lambda step: step.path.lstat().st_mtime, default=None)
+    found = up_to(run, (newest and newest.number) or None, framework)
+    return sorted(found, key=lambda step: step != newest)
+
+
+def unfinished_mark(step: Path) -> Path:
+    return step.parent / f"{step.name.removesuffix('.ckpt')}-unfinished"
+
+
+def weights(step: Path) -> Path:
+    """NeMo 2 keeps the checkpoint one level down."""
+    return step / "weights" if (step / "weights").is_dir() else step
+
+
+def missing_parts(step: Step) -> list[str]:
+    """Those that most earlier steps have. Which parts are saved is up to each run's settings."""
+    earlier = [each for each in steps(step.path.parent) if each.number < step.number]
+    known = trackers.read(step.path.parent)
+    named = any(each.path.name == trackers.STATE and each.step == step.number for each in known)
+
+    def expected(part: str) -> bool:
+        have = sum((each.path / part).exists() for each in earlier)
+        return (named and part == TRAIN_STATE) or (have > 0 and 2 * have >= len(earlier))
+
+    return [
+        part for part in step.framework.parts if not _is_there(step.path / part) and expected(part)
+    ]
+
+
+def _is_there(path: Path) -> bool:
+    return any(path.iterdir()) if path.is_dir() else path.exists()
+
+
+def glance(step: Step, needed: tuple[str, ...] = ()) -> Problem | None:
+    """What is wrong with a step, as far as its small files show. Storage's errors pass through."""
+    folder = weights(step.path)
+    names = os.listdir(folder)
+    if not names:
+        return Problem(MARKER, None, MISSING)
+    if MARKER in names and layout.own_files(folder, names) != [MARKER]:
+        try:
+            marker.backend(folder)
+        except ValueError as error:
+            return Problem(MARKER, None, f"cannot be read ({error})")
+    elif verify.holds_a_save(folder, names) and (
+        problem := verify.small_files(folder, marker=True)
+    ):
+        return problem
+    absent = [part for part in missing_parts(step) if part in needed] if needed else []
+    problems = [Problem(part, None, MISSING) for part in absent]
+    problems += filter(None, (_check_file(step.path / part) for part in (TRAIN_STATE, RUN_CONFIG)))
+    return next(iter(problems), None) or notes.read(folder)
+
+
+def _check_file(path: Path, quick: bool = False) -> Problem | None:
+    with suppress(FileNotFoundError), open(path, "rb") as stream:
+        start = stream.read(1)
+        if start in (b"", b"\0"):
+            return Problem(path.name, None, "is empty or zeroed")
+        # Not every .pt file is torch.save's. Some are bare pickles.
+        if path.suffix == ".pt" and start != b"\x80":
+            return verify.whole_file(path, quick=quick)
+    return None
+
+
+def is_untouched(step: Step) -> bool:
+    """Whole when it was saved, and nothing has changed it since. Reads none of the data."""
+    with suppress(Exception):  # A damaged index can raise anything.
+        if glance(step):
+            return False
+        if not (step.path / MARKER).exists() or marker.backend(step.path) != "torch_dist":
+            return True
+        sizes = index.file_sizes(step.path)
+        names = {*sizes, *layout.own_files(step.path, os.listdir(step.path))} - {"integrity.json"}
+        found = {name: (step.path / name).stat() for name in names}
+        saved = found[MARKER].st_mtime_ns
+        return all(
+            s.st_size >= sizes.get(n, 0) and s.st_mtime_ns <= saved for n, s in found.items()
+        )
+    return False
+
+
+def checkpoints(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
+    """The directories at or under `folder` that a distributed save has written to."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    names = os.listdir(folder)
+    if verify.holds_a_save(folder, names):
+        yield folder
+    for name in sorted(set(names) - set(layout.stages(names))) if depth else ():
+        if (folder / name).is_dir() and os.access(folder / name, os.R_OK | os.X_OK):
+            yield from checkpoints(folder / name, depth - 1, seen)
+
+
+def step_of(checkpoint: Path) -> Step | None:
+    """The outermost, since NeMo-RL has a step of Megatron's inside each of its own."""
+    path = Path(os.path.abspath(checkpoint))
+    found = [step for step in map(step_at, [path, *path.parents][:_MOST_DEPTH]) if step]
+    inner = found[0] if found else None
+    nested = inner and inner.number == 0 and inner.framework == MEGATRON and len(found) > 1
+    return found[1] if nested and found[1].framework == NEMO_RL else inner
+
+
+def other_parts(step: Step, report: Report, quick: bool) -> int:
+    """Adds what is wrong with all but its distributed checkpoints. Returns a count of files."""
+    for part in missing_parts(step):
+        report.add(part, None, MISSING)
+    files = [
+        path
+        for depth in range(_MOST_DEPTH)
+        for path in step.path.glob("*/" * depth + "*")
+        if (path.suffix == ".pt" and path.name != layout.COMMON)
+        or path.name in (*step.framework.parts, "io.json")
+        if path.is_file() and layout.STAGE_PREFIX not in str(path.relative_to(step.path))
+    ]
+    for path in files:
+        name = str(path.relative_to(step.path))
+        try:
+            if problem := _check_file(path, quick):
+                report.add(name, None, problem.message)
+        except OSError as error:
+            report.add_error(name, error)
+    check_mark(step.path, report)
+    return len(files)
+
+
+def check_mark(step: Path, report: Report) -> None:
+    if (mark := unfinished_mark(step)).exists():
+        whole = "; the checkpoint is otherwise whole" if report.ok else ""
+        report.add(mark.name, None, f"NeMo will not resume while this marker exists{whole}")
+
+
+def examine(step: Step, check: Callable[[Path, bool], Report], quick: bool) -> Report:
+    """A step by all its parts."""
+    whole, found = Report(step.path), list(checkpoints(step.path, _MOST_DEPTH, set()))
+    for report in (check(path, quick) for path in found):
+        whole.merge(report, str(report.path.relative_to(step.path)))
+    if not other_parts(step, whole, quick) and not found:
+        # Only an empty directory is known to be no checkpoint.
+        whole.storage_failed = any(step.path.iterdir())
+        whole.add("", None, "holds no checkpoint in a format that can be checked")
+    return whole

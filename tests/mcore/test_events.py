@@ -1,0 +1,53 @@
+"""What a job is told: a record of everything that happens, and a warning of too little room."""
+
+import errno
+import json
+import os
+import shutil
+
+import nemo_ckpt_fix
+from rig import caught, damage, faults, launch, values
+from rig.mcore import MODES, folders, loaded_step, reload, save, state
+
+SHAPE = {"size": 2000}
+
+
+def test_everything_has_a_record(tmp_path):
+    path, full = folders(tmp_path, "step", "full")
+    file = tmp_path / "Logs" / "Run 1.jsonl"
+
+    def play(rank):
+        seen = []
+        nemo_ckpt_fix.on_event(seen.append)
+        faults.fail(path, "write", ".distcp", "EIO")
+        faults.fail(full, "write", ".distcp", "ENOSPC", times=9 * rank)
+        save(state(1, **SHAPE), path)
+        caught(save, state(2), full, MODES[1])
+        step = loaded_step(path, **SHAPE)
+        if rank == 0:
+            damage.zero(path, "w0")
+        caught(loaded_step, path, **SHAPE)
+        return step, [event.kind for event in seen]
+
+    kinds = ["retry", "save", "save_failed", "load", "load_failed"]
+    assert values(launch(play, settings={"events": f' "{file}" '})) == [(1, kinds)] * 2
+    lines = [json.loads(line) for line in file.read_text().splitlines()]
+    assert [line["kind"] for line in lines] == kinds
+    assert (lines[2]["path"], lines[2]["ranks"]) == (str(full), [1])
+    assert os.strerror(errno.ENOSPC) in lines[2]["error"] and "wrong CRC" in lines[4]["error"]
+
+
+def test_trouble_with_the_file_or_the_room_is_only_a_warning(tmp_path):
+    os.mkfifo(tmp_path / "unread")
+    paths = folders(tmp_path, *MODES)
+
+    def play(_):
+        usage = shutil.disk_usage(tmp_path)
+        shutil.disk_usage = lambda _: usage._replace(free=30_000)
+        save(state(1), tmp_path / MODES[0])
+        for mode, path in zip(MODES, paths, strict=True):
+            save(state(2, **SHAPE), path, mode)
+
+    log = launch(play, settings={"events": tmp_path / "unread"})[0].log
+    assert (log.count("cannot append to"), log.count("is free in")) == (1, 2)
+    assert [reload(path, **SHAPE) for path in paths] == [2, 2]

@@ -1,0 +1,224 @@
+"""Megatron-LM's own load_checkpoint, after steps 10 and 20 were saved and something went wrong."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+
+from nemo_ckpt_fix import DamagedCheckpointError
+from nemo_ckpt_fix.storage import trackers
+from rig import caught, damage, faults, kinds, launch, restarts, run, values
+from rig.mcore import on_stock
+from rig.training import TRACKER, Job, checkpointing, step_folder, train
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    train(path := tmp_path_factory.mktemp("saved"), 10, 20)
+    return path
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "run 1")
+
+
+def on_stock_resumes(folder, *flags):
+    return on_stock(lambda _: Job(folder, *flags).load(), hang_after=5)[0].value
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def remove_marker(step):
+    (step / "metadata.json").unlink()
+
+
+def remove_shard(step):
+    damage.shard(step).unlink()
+
+
+def cut_index(step):
+    os.truncate(step / ".metadata", 100)
+
+
+def zero(step):
+    damage.zero(step, "b")
+
+
+@pytest.mark.parametrize("harm", [damage.cut, zero, remove_marker, remove_shard, cut_index])
+def test_the_run_resumes_from_the_step_before_and_saves_over_the_damage(folder, tmp_path, harm):
+    harm(step_folder(folder, 20))
+    before, events = contents(folder), tmp_path / "Events.jsonl"
+    if harm in (damage.cut, zero):
+        stock = on_stock(lambda _: Job(folder).load(), hang_after=5)
+        assert stock[1].value == "wrong" or "raised" in kinds(stock)
+
+    def resume(_):
+        job = Job(folder)
+        found = [job.load(), contents(folder) == before]
+        job.barrier()
+        job.save(20)
+        return [*found, job.load()]
+
+    outcomes = launch(resume, settings={"events": events})
+    assert values(outcomes) == [[10, True, 20]] * 2
+    (line,) = [each for each in outcomes[0].log.splitlines() if "RESUMING" in each]
+    assert "STEP 10, AND LOSING 10 STEPS" in line and "iter_0000020" in line
+    (event,) = [
+        e for e in map(json.loads, events.read_text().splitlines()) if e["kind"] == "fallback"
+    ]
+    assert (event["step"], event["steps_lost"]) == (10, 10)
+
+
+def test_a_good_resume_reads_its_data_once(folder):
+    shard = damage.shard(step_folder(folder, 20))
+
+    def resume(_):
+        job, read, counted = Job(folder), os.preadv, []
+
+        def counting(descriptor, *args):
+            size = read(descriptor, *args)
+            counted.append(size * os.path.samefile(f"/proc/self/fd/{descriptor}", shard))
+            return size
+
+        os.preadv = counting
+        return job.load(), sum(counted)
+
+    outcomes = launch(resume)
+    assert values(outcomes) == [(20, 0), (20, shard.stat().st_size)]
+    assert "RESUMING" not in outcomes[0].log
+
+
+def test_only_one_rank_meets_the_damage_in_a_load_without_collectives(folder):
+    zero(step_folder(folder, 20))
+    flags = ["--no-ckpt-load-validate-sharding-integrity"]
+    assert run(lambda _: Job(folder, *flags).load()) == [10, 10]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--ckpt-step", 20], ["--finetune"], ["--save", "elsewhere"], ["--skip-train"]],
+    ids=str,
+)
+def test_what_the_user_named_is_never_swapped(folder, flags):
+    zero(step_folder(folder, 20))
+    errors = run(lambda _: caught(Job(folder, *flags).load))
+    assert all(isinstance(each, DamagedCheckpointError) for each in errors)
+
+
+def test_never_past_the_pointer_and_never_from_scratch(folder):
+    train(folder, 30, 20)
+    zero(step_folder(folder, 20))
+    assert run(lambda _: Job(folder).load()) == [10, 10]
+    damage.cut(step_folder(folder, 10))
+    for error in run(lambda _: caught(Job(folder, "--exit-on-missing-checkpoint").load)):
+        assert isinstance(error, DamagedCheckpointError) and "will not start afresh" in str(error)
+
+
+def test_storage_that_fails_or_is_not_mounted_is_no_reason_to_fall_back(folder):
+    def unreadable(rank):
+        job = Job(folder)
+        os.preadv = lambda *_: (_ for _ in ()).throw(faults.os_error("EIO"))
+        return caught(job.load)
+
+    errors = run(unreadable, settings={"retries": 0})
+    shutil.rmtree(step_folder(folder, 20))
+    step_folder(folder, 20).mkdir()
+    errors += run(lambda _: caught(Job(folder).load))
+    assert not any(isinstance(each, DamagedCheckpointError) for each in errors)
+
+
+def test_nothing_of_the_rejected_checkpoint_survives(folder):
+    train(folder, 20, names=("a", "b", "c"))
+    zero(step_folder(folder, 20))
+
+    def resume(_):
+        job = Job(folder, "--dist-ckpt-strictness", "log_all", names=("a", "b", "c"))
+        job.load()
+        return [data.unique().tolist() for data in job.model.buffers()]
+
+    assert all("Start the job again" in each.value for each in launch(resume))
+    assert run(resume) == [[[10], [10], [-1]]] * 2
+
+
+@pytest.mark.parametrize(("text", "step"), [(b"", 20), (b"\xef\xbb\xbfiter_0000010\r\n", 10)])
+def test_a_tracker_that_is_empty_or_was_edited(folder, text, step):
+    (folder / trackers.STATE).unlink(missing_ok=True)
+    (folder / TRACKER).write_bytes(text)
+    assert on_stock_resumes(folder) == "SystemExit: "
+    assert "is empty or garbled" in str(run(lambda _: caught(Job(folder, "--finetune").load))[0])
+    assert run(lambda _: Job(folder).load()) == [step, step]
+    assert on_stock_resumes(folder) == step
+
+
+def test_small_files_that_are_damaged(folder):
+    if not (folder / trackers.STATE).exists():
+        pytest.skip("this release keeps no train state")
+    (folder / trackers.STATE).write_bytes(b"")
+    assert "Unable to load train state" in on_stock_resumes(folder)
+    assert run(lambda _: Job(folder).load()) == [20, 20]
+    damage.cut_file(step_folder(folder, 20) / trackers.TRAIN_STATE)
+    assert run(lambda _: Job(folder).load()) == [10, 10]
+
+
+def test_no_kill_leaves_a_tracker_or_a_small_file_in_part(folder):
+    """Stock opens them in place. Every state that a kill could leave is looked at instead."""
+    small = (TRACKER, trackers.STATE, trackers.TRAIN_STATE, trackers.RUN_CONFIG)
+
+    def save(rank, step):
+        job, seen = Job(folder), []
+        faults.on_storage(folder, lambda verb, path: seen.append((verb, os.path.basename(path))))
+        job.save(step)
+        return [(verb, name) for verb, name in seen if name.endswith(small) and verb != "unlink"]
+
+    stock = values(on_stock(lambda rank: save(rank, 30), hang_after=20))[0]
+    ours = run(lambda rank: save(rank, 40))[0]
+    assert ("create", TRACKER) in stock and not {name for _, name in ours} & set(small)
+    assert [verb for verb, _ in ours] == ["create", "fsync", "rename"] * (len(ours) // 3)
+    assert ours[-1][1].endswith(TRACKER) and on_stock_resumes(folder) == 40
+
+    def killed(rank):
+        def kill(verb, path):
+            if verb == "fsync" and path.endswith(TRACKER):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        job = Job(folder)
+        faults.on_storage(folder, kill)
+        job.save(50)
+
+    assert launch(killed, hang_after=5)[0].kind == "died"
+    assert on_stock_resumes(folder) in (40, 50)
+
+
+@pytest.mark.parametrize("harm", [remove_marker, zero, None])
+def test_clean_up_spares_the_last_whole_step(folder, saved, tmp_path, harm):
+    stock = shutil.copytree(saved, tmp_path / "stock")
+    for each in (folder, stock) if harm else ():
+        harm(step_folder(each, 20))
+    values(on_stock(lambda _: checkpointing.cleanup_old_non_persistent_checkpoint(stock), world=1))
+    run(lambda _: checkpointing.cleanup_old_non_persistent_checkpoint(folder), world=1)
+    assert (step_folder(stock, 10).exists(), step_folder(folder, 10).exists()) == (
+        False,
+        bool(harm),
+    )
+    assert run(lambda _: Job(folder).load()) == [10 if harm else 20] * 2
+
+
+def test_a_format_that_is_not_protected_is_named_once(tmp_path):
+    def start(_):
+        job = Job(tmp_path)
+        job.config.ckpt_format = "torch_dcp"
+        for _ in range(2):
+            caught(job.load)  # The toy has no optimizer, which this format insists on.
+
+    assert launch(start)[0].log.count("the torch_dcp format calls torch directly") == 1
+
+
+def test_a_short_campaign(tmp_path):
+    counts = restarts.campaign(tmp_path, seed=1, count=6, patched=True)
+    assert counts["starts"] == 6 and counts["kills"] and counts["damaged"]
+    assert not any(counts[harm] for harm in restarts.HARMS)

@@ -1,0 +1,60 @@
+"""NeMo's own AutoResume, when the -last checkpoint is damaged."""
+
+import shutil
+
+import pytest
+
+from nemo_ckpt_fix.format.layout import NOTE
+from rig import damage, launch, run, values
+from rig.mcore import on_stock
+from rig.real_nemo import fit, step_in, weights_in
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("run")
+    run(lambda _: fit(path, "nemo2", 3, async_save=False) and None)
+    return path
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "run")
+
+
+def resume(folder, steps):
+    """The first step that it trains, and whether its weights are right at the end."""
+
+    def on_rank(rank):
+        seen = []
+        options = {"async_save": False, "resume": "auto"}
+        model = fit(
+            folder, "nemo2", steps, each_step=lambda t: seen.append(t.global_step), **options
+        )
+        return seen[0], bool(model.shard.eq(steps * (1 + rank)).all())
+
+    return on_rank
+
+
+def test_the_next_start_skips_what_a_load_has_proved_damaged(folder, tmp_path):
+    for name in ("step=3-last", "step=3"):
+        damage.zero(weights_in(folder / "checkpoints" / name), "shard")
+    stock = shutil.copytree(folder, tmp_path / "stock")
+    assert values(on_stock(resume(stock, 4), hang_after=20))[1] == (4, False)
+    for _ in range(2):
+        assert all("wrong CRC" in each.value for each in launch(resume(folder, 4)))
+    outcomes = launch(resume(folder, 4))
+    assert values(outcomes) == [(3, True)] * 2
+    assert outcomes[0].log.count("RESUMING FROM STEP 2, AND LOSING 1 STEPS") == 1
+    assert run(resume(folder, 5)) == [(5, True)] * 2
+    assert run(lambda _: step_in(folder / "checkpoints/step=5-last"), patched=False) == [5, 5]
+
+
+def test_a_note_stops_counting_once_the_checkpoint_is_repaired(folder, saved):
+    last = weights_in(folder / "checkpoints/step=3-last")
+    file = damage.cut(last)
+    launch(resume(folder, 4))
+    assert (last / NOTE).exists()
+    shutil.copy2(saved / last.relative_to(folder) / file, last)
+    outcomes = launch(resume(folder, 4))
+    assert values(outcomes) == [(4, True)] * 2 and "RESUMING" not in outcomes[0].log
