@@ -9,8 +9,8 @@ BASE := .venv/.base
 TOOLS := .venv/.tools
 endif
 STACKS = $(PY) tests/stacks.py
-# The newest NeMo container of the reports has this megatron-core.
-DEMO_STACK = 0.11
+# The one release that has both its own forking writer and Megatron-LM's training code.
+DEMO_STACK = 0.19
 SOAK_STACK ?= 0.16
 PROGRAMS ?= 100
 

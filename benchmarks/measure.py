@@ -2,7 +2,9 @@
 
 import os
 import re
+import shutil
 import statistics
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -11,6 +13,9 @@ from pathlib import Path
 import torch
 
 MIB = 1 << 20
+SHAPES = ("large", "many", "stacked")
+#: Tensors in a layer, with their optimizer states.
+LAYER = 36
 # Asking CUDA itself whether it is there would keep the forked ranks from using it.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 GPU = torch.cuda.is_available()
@@ -62,12 +67,15 @@ def memory_peaks(into, name):
 
 
 def shapes(name, scale):
-    """fp32 shapes: 4.3 GB in 64 tensors, or 4.2 GB in a GPT's 3,960 with its two Adam states."""
+    """fp32 shapes: 4.3 GB in 64 tensors, or 4.2 GB in a GPT's 3,960 with its two Adam states.
+
+    Those are "many" if each has a key, and "stacked" if the layers share them.
+    """
     if name == "large":
         return [(4096, 4096)] * max(round(64 * scale), 1)
     h = 512
     layer = [(3 * h, h), (h, h), (4 * h, h), (h, 4 * h), (3 * h,), (4 * h,), *[(h,)] * 6]
-    return layer * max(round(330 * scale), 1)
+    return layer * 3 * max(round(110 * scale), 1)
 
 
 def tensors(name, scale):
@@ -75,3 +83,30 @@ def tensors(name, scale):
     return {
         f"t{i}": torch.rand(shape, device=DEVICE) for i, shape in enumerate(shapes(name, scale))
     }
+
+
+def sharded(values, name):
+    """Each rank's part of the state."""
+    from megatron.core.dist_checkpointing import ShardedTensor
+
+    rank, world = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    if name != "stacked":
+        return {
+            k: ShardedTensor.from_rank_offsets(k, v, (0, rank, world)) for k, v in values.items()
+        }
+    return {
+        key: ShardedTensor.from_rank_offsets(
+            f"t{i % LAYER}", value, (0, i // LAYER, len(values) // LAYER), (1, rank, world),
+            prepend_axis_num=1,
+        )
+        for i, (key, value) in enumerate(values.items())
+    }  # fmt: skip
+
+
+@contextmanager
+def scratch(parent):
+    folder = tempfile.mkdtemp(prefix="bench-", dir=parent)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder)

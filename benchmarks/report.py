@@ -6,11 +6,11 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-SHAPES = ("large", "mixed")
+SHAPES = ("large", "many", "stacked")
 COLUMNS = {
     "tmpfs_s": "Sync, tmpfs (s)", "disk_s": "Sync, disk (s)", "first_s": "First save (s)",
     "sync_host_mib": "Sync memory (MiB)", "pause_s": "Async pause (s)",
-    "lost_s": "Training lost (s)", "async_host_mib": "Async memory (MiB)", "load_s": "Load (s)",
+    "lost_s": "Training lost (s)", "async_host_mib": "Async memory (MiB)",
     "step_s": "Step between saves (s)",
 }  # fmt: skip
 LABELS = {
@@ -64,6 +64,22 @@ def _saves(results, shape):
     return _table([_title(results, shape), *COLUMNS.values()], rows)
 
 
+def _loads(shape, found):
+    columns = {
+        "load_s": "From memory (s)", "cold_s": "From a cold disk (s)",
+        "load_host_mib": "Host memory (MiB)",
+        "four_save_s": "Four ranks save (s)", "four_load_s": "Four ranks load (s)",
+    }  # fmt: skip
+    rows = [[name, *map(figures.get, columns)] for name, figures in found.items()]
+    stock, patched = found["stock"], found["patched"]
+    ratios = [
+        f"**{stock[c] / patched[c]:.1f}x**" if c in stock and c[-2:] == "_s" else None
+        for c in columns
+    ]
+    title = f"Loads of {stock['tensors']:,} {shape} tensors, {stock['bytes'] / 1e9:.1f} GB"
+    return _table([title, *columns.values()], [*rows, ["**stock / patched**", *ratios]])
+
+
 def _profile(results):
     phases = ("upstream", "prepare", "snapshot", "write", "commit")
     rows = [
@@ -79,6 +95,7 @@ def _profile(results):
 def tables(results):
     parts = [_saves(results, shape) for shape in SHAPES if _contenders(results, shape)]
     parts += _profile(results)
+    parts += [_loads(*each) for each in results.get("loads", {}).items()]
     optimizer = dict(results.get("optimizer", {}))
     if guard := optimizer.pop("guard", None):
         parts.append(_table(["all_reduce (us)", "With nccl_guard (us)"], [list(guard.values())]))
@@ -103,21 +120,29 @@ def tables(results):
     return "\n\n".join(parts) + "\n"
 
 
+def _bars(axis, found, column, title):
+    speeds = {
+        k: v["bytes"] / v[column] / 1e9 for k, v in found.items() if {"bytes", column} <= set(v)
+    }
+    speeds.pop("tenfold", None)
+    colours = [
+        {"pat": "#1f6feb", "lim": "#d0d7de", "raw": "#d0d7de"}.get(k[:3], "#8c959f") for k in speeds
+    ]
+    labels = [label.removesuffix(", bare copy") for label in speeds]
+    axis.bar_label(axis.barh(labels, speeds.values(), color=colours), fmt="%.1f", padding=3)
+    axis.set_title(title, fontsize=10)
+    axis.margins(x=0.14)
+    axis.invert_yaxis()
+    axis.spines[["top", "right"]].set_visible(False)
+
+
 def chart(results, path):
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3.2), sharey=True, layout="constrained")
-    for axis, shape in zip(axes, SHAPES, strict=True):
-        found = _contenders(results, shape).items()
-        speeds = {
-            k: v["bytes"] / v["tmpfs_s"] / 1e9 for k, v in found if {"bytes", "tmpfs_s"} <= set(v)
-        }
-        colours = [{"p": "#1f6feb", "l": "#d0d7de"}.get(label[0], "#8c959f") for label in speeds]
-        labels = [label.removesuffix(", bare copy") for label in speeds]
-        axis.bar_label(axis.barh(labels, speeds.values(), color=colours), fmt="%.1f", padding=3)
-        axis.set(title=_title(results, shape), xlabel="GB/s, sync save to tmpfs")
-        axis.margins(x=0.12)
-        axis.spines[["top", "right"]].set_visible(False)
-    axes[0].invert_yaxis()
-    figure.savefig(path, dpi=110)
+    figure, (saves, loads) = plt.subplots(2, 2, figsize=(11, 5.5), layout="constrained")
+    for save, load, shape in zip(saves, loads, SHAPES, strict=False):
+        title = _title(results, shape)
+        _bars(save, _contenders(results, shape), "tmpfs_s", f"Sync save, GB/s: {title}")
+        _bars(load, results.get("loads", {}).get(shape, {}), "load_s", f"Load, GB/s: {title}")
+    figure.savefig(path, dpi=100)
 
 
 def write(results, out):

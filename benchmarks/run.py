@@ -20,6 +20,7 @@ GPU = torch.cuda.is_available()
 PARTS = {
     "0.16": ("0.16", "saves.py", ["patched", "limit", "stock", "dcp", "tenfold"]),
     "0.21": ("0.21", "saves.py", ["patched", "stock", *["nvrx"] * GPU]),
+    "loads": ("0.16", "loads.py", []),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),
 }

@@ -1,4 +1,4 @@
-"""Times one megatron-core's saves and loads, stock and patched. run.py starts it once a release.
+"""Times one megatron-core's saves, stock and patched. run.py starts it once a release.
 
 Megatron is imported at the top, as in a training script: stock's helper processes import it again.
 """
@@ -6,21 +6,18 @@ Megatron is imported at the top, as in a training script: stock's helper process
 import inspect
 import json
 import os
-import shutil
 import statistics
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
 import measure
 import torch
 import torch.distributed.checkpoint as dcp
-from measure import medians, timed
+from measure import medians, scratch, sharded, timed
 
 from nemo_ckpt_fix.storage.verify import verify
 from nemo_ckpt_fix.testing import shims
@@ -34,27 +31,15 @@ if not measure.GPU:
 import phases  # noqa: E402
 
 
-@contextmanager
-def scratch(parent):
-    folder = tempfile.mkdtemp(prefix="bench-", dir=parent)
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder)
-
-
 def in_both_places(save, options):
     """`save` takes a place's name, and returns its figures."""
     return medians(partial(save, "tmpfs"), options) | medians(partial(save, "disk"), options)
 
 
-def sharded(values):
-    return {key: dc.ShardedTensor.from_rank_offsets(key, value) for key, value in values.items()}
-
-
 class Megatron:
     def __init__(self, name, options):
         self.options, self.nvrx = options, name == "nvrx"
+        self.shape = "large"
         self.queue = shims.forking_queue()
         if self.nvrx:
             from nvidia_resiliency_ext.checkpointing.async_ckpt.core import AsyncCallsQueue
@@ -67,7 +52,7 @@ class Megatron:
     def save(self, values, place, **writers):
         strategy = dc.strategies.torch.TorchDistSaveShardedStrategy("torch_dist", 1, **writers)
         with scratch(self.options[place]) as folder, phases.clocked() as spent:
-            seconds = timed(partial(dc.save, sharded(values), folder, strategy))
+            seconds = timed(partial(dc.save, sharded(values, self.shape), folder, strategy))
             assert verify(Path(folder), quick=True).ok
         return {f"{place}_s": seconds, **phases.split(spent, seconds, place)}
 
@@ -76,10 +61,10 @@ class Megatron:
         for _ in range(2000):
             self.counter.add_(1)
 
-    def save_async(self, values, then=lambda folder: {}):
+    def save_async(self, values):
         step_seconds = statistics.mean(timed(self.step) for _ in range(20))
         with scratch(self.options["tmpfs"]) as folder, phases.clocked() as spent:
-            state = sharded(values)
+            state = sharded(values, self.shape)
             measure.settle()
             began = time.perf_counter()
             request = dc.save(state, folder, async_sharded_save=True, **self.choice)
@@ -93,13 +78,7 @@ class Megatron:
             total = time.perf_counter() - began
             found |= {"pause_s": pause, "async_s": total, "step_s": step_seconds}
             assert verify(Path(folder), quick=True).ok
-            return found | {"lost_s": total - steps * step_seconds} | then(folder)
-
-    def load(self, values, folder):
-        into = {key: torch.zeros_like(value) for key, value in values.items()}
-        seconds = timed(partial(dc.load, sharded(into), folder))
-        assert all(torch.equal(into[key], values[key]) for key in values)
-        return {"load_s": seconds}
+            return found | {"lost_s": total - steps * step_seconds}
 
     def run(self, values, first):
         found = {}
@@ -109,14 +88,8 @@ class Megatron:
         if not self.nvrx:
             found |= in_both_places(partial(self.save, values), self.options)
 
-        def loads(folder):
-            peaks.close()
-            return medians(partial(self.load, values, folder), self.options)
-
-        with ExitStack() as peaks:
-            peaks.enter_context(measure.memory_peaks(found if first else {}, "async"))
-            cold = self.save_async(values, loads)
-        found |= {"first_pause_s": cold["pause_s"], "load_s": cold["load_s"]}
+        with measure.memory_peaks(found if first else {}, "async"):
+            found["first_pause_s"] = self.save_async(values)["pause_s"]
         return found | medians(partial(self.save_async, values), self.options)
 
     def run_wide(self, values):
@@ -170,7 +143,8 @@ def contend(name, options, rank):
             found["tmpfs_s"] = Megatron(name, options).save(values, "tmpfs")["tmpfs_s"]
         return {name: {"large": found}}
     results, megatron = defaultdict(dict), Megatron(name, options)
-    for shape in ("large", "mixed"):
+    for shape in measure.SHAPES:
+        megatron.shape = shape
         values = measure.tensors(shape, options["scale"])
         size = {"bytes": sum(value.nbytes for value in values.values()), "tensors": len(values)}
         other = {"dcp": torch_dcp, "limit": limits}.get(name)

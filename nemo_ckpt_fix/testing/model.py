@@ -1,5 +1,6 @@
 """A small sharded state whose values say which step it is from, and a nearly full GPU."""
 
+import functools
 from typing import Any
 
 import torch
@@ -42,3 +43,20 @@ def fill_gpu(leave_mib: int) -> list[torch.Tensor]:
             except torch.cuda.OutOfMemoryError:
                 break
     return blocks
+
+
+def pretend_cuda_is_the_cpu() -> None:
+    """Fully parallel load, plan reuse and Megatron-LM name the device "cuda" outright."""
+
+    def on_cpu(make: Any, *args: Any, **kwargs: Any) -> Any:
+        return make(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))
+
+    init_data = ShardedTensor.init_data  # 0.7 binds torch.empty as a default argument.
+    ShardedTensor.init_data = lambda self, device, *rest, **named: init_data(
+        self, "cpu", *rest, **named
+    )
+    tensor: Any = torch.Tensor
+    tensor.cuda = lambda self: self
+    vars(torch.cuda).update(get_rng_state=torch.get_rng_state)
+    for name in ("empty", "empty_like", "tensor"):
+        setattr(torch, name, functools.partial(on_cpu, getattr(torch, name)))

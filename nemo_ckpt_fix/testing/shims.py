@@ -45,7 +45,7 @@ def import_megatron() -> Any:
     except (ImportError, AttributeError, NameError):
         if importlib.util.find_spec("triton") or not importlib.util.find_spec("megatron"):
             raise
-        package = _import_without_triton()
+        package = _import_again()
     strategy = importlib.import_module(f"{_PACKAGE}.strategies.torch")
     if has_own_async() and "transforms" in inspect.signature(filesystem._write_item).parameters:
         _adapt_write_item(importlib.import_module(f"{_PACKAGE}.strategies.filesystem_async"))
@@ -67,17 +67,24 @@ def forking_queue() -> Any:
     return importlib.import_module(f"{NVRX}.core").AsyncCallsQueue(persistent=False)
 
 
-def _import_without_triton() -> Any:
+def import_without_triton(module: str) -> Any:
+    """Megatron imports it for kernels that nothing here runs."""
     importlib.import_module("torch._dynamo")  # It would take the stand-in for the real thing.
-    for name in [name for name in sys.modules if name.startswith("megatron")]:
-        del sys.modules[name]
-    names = ("triton", "triton.language")
+    names = () if importlib.util.find_spec("triton") else ("triton", "triton.language")
     sys.modules.update(dict.fromkeys(names, mock.MagicMock(__version__="3.0.0")))
     try:
-        return importlib.import_module(_PACKAGE)
+        return importlib.import_module(module)
     finally:
         for name in names:
             del sys.modules[name]
+
+
+def _import_again() -> Any:
+    for name in [name for name in sys.modules if name.startswith("megatron")]:
+        del sys.modules[name]
+    try:
+        return import_without_triton(_PACKAGE)
+    finally:
         if catalog.ENGINE.installed:
             install()  # The hooks have fired once, for the modules that were dropped.
 

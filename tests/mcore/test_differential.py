@@ -76,7 +76,7 @@ def parting(program):
         # Later releases overwrite in place, which is safe unless the save fails.
         if step.directory in used and (mcore.MINOR <= 11 or step.mistake or step.mode == "later"):
             return number, REPLACE
-        structures.add((step.size, step.mistake))
+        structures.add((step.size, step.mistake, step.parts))
         if "cached" in program.strategy and len(structures) > 1:
             return number, STRUCTURE
         used.add(step.directory)
@@ -128,6 +128,9 @@ def check_values(program, patched, folder):
                 loaded = mcore.dc.load(programs.build(program, step, 0), str(folder / name))
                 saved = programs.build(program, step, number + 1)["e0"].data
                 assert programs.describe(loaded["e0"]) == programs.describe(saved), name
+                if "own" in loaded:
+                    right = (torch.arange(8.0) * (number + 1)).chunk(len(step.parts))
+                    assert all(map(torch.equal, loaded["own"], map(right.__getitem__, step.parts)))
 
     values(launch(reload, world=program.world, patched=False))
 

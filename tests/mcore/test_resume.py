@@ -6,6 +6,7 @@ import shutil
 import signal
 
 import pytest
+import torch.distributed as dist
 
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.storage import trackers
@@ -60,7 +61,7 @@ def test_the_run_resumes_from_the_step_before_and_saves_over_the_damage(folder, 
     def resume(_):
         job = Job(folder)
         found = [job.load(), contents(folder) == before]
-        job.barrier()
+        dist.barrier()
         job.save(20)
         return [*found, job.load()]
 
@@ -216,6 +217,13 @@ def test_a_format_that_is_not_protected_is_named_once(tmp_path):
             caught(job.load)  # The toy has no optimizer, which this format insists on.
 
     assert launch(start)[0].log.count("the torch_dcp format calls torch directly") == 1
+
+
+def test_the_demos_last_scene():
+    from nemo_ckpt_fix.cli.demo import restart
+
+    assert restart.play(patched=True) == restart.GOOD
+    assert "wrong weights" in restart.play(patched=False)
 
 
 def test_a_short_campaign(tmp_path):

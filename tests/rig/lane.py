@@ -61,6 +61,14 @@ def state(step):
     for name in "abc":
         values = torch.full((1200 // world, 8), float(step))
         found[name] = mcore.ShardedTensor.from_rank_offsets(name, values, (0, rank, world))
+    if rank == world - 1:
+        # Only this rank's structure changes, and a stale plan would swap the halves or drop one.
+        halves = list(enumerate((torch.arange(8.0) + step).chunk(2)))
+        parts = [[(0, torch.arange(8.0) + step)], halves, halves[::-1]][abs(step) // 3 % 3]
+        found["d"] = [
+            mcore.ShardedTensor.from_rank_offsets("d", part, (0, index, len(parts)))
+            for index, part in parts
+        ]
     return found
 
 
@@ -72,6 +80,7 @@ def found_in(path):
     except BaseException as error:
         return "replaced" if "was replaced while" in str(error) else "complete but unreadable"
     steps = {loaded["step"], loaded["rng"]}.union(*(loaded[k].unique().tolist() for k in "abc"))
+    steps.update((loaded["d"][0] - torch.arange(8.0)).tolist())
     return loaded["step"] if len(steps) == 1 else "mixed"
 
 

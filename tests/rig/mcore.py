@@ -1,6 +1,5 @@
 """Real megatron-core, whichever release is on the path, and what differs between releases."""
 
-import functools
 import importlib
 import importlib.util
 import inspect
@@ -22,6 +21,7 @@ if importlib.util.find_spec("megatron") is None:
 dc = shims.import_megatron()
 model = importlib.import_module("nemo_ckpt_fix.testing.model")
 state, loaded_step = model.state, model.loaded_step
+pretend_cuda_is_the_cpu = model.pretend_cuda_is_the_cpu
 fully_parallel = importlib.import_module(f"{dc.__name__}.strategies.fully_parallel")
 ShardedTensor, CheckpointingException = dc.ShardedTensor, dc.core.CheckpointingException
 
@@ -141,20 +141,3 @@ def replicated(step, tensors=6, device="cpu"):
         )
         for i in range(tensors)
     }
-
-
-def pretend_cuda_is_the_cpu():
-    """Fully parallel load and plan reuse name the device "cuda" outright."""
-    torch.Tensor.cuda = lambda self: self
-
-    def on_cpu(make, *args, **kwargs):
-        if kwargs.get("device") == "cuda":
-            kwargs["device"] = "cpu"
-        return make(*args, **kwargs)
-
-    for name in ("empty", "empty_like", "tensor"):
-        setattr(torch, name, functools.partial(on_cpu, getattr(torch, name)))
-    init_data = ShardedTensor.init_data  # 0.7 binds torch.empty as a default argument.
-    ShardedTensor.init_data = lambda self, device, *rest, **named: init_data(
-        self, "cpu", *rest, **named
-    )

@@ -52,6 +52,8 @@ class Step:
     target: str = "plain"
     strict: str = "assume_ok_unexpected"
     parallel: bool = False
+    #: How the last rank cuts a tensor of its own: into these parts, in this order.
+    parts: tuple = (0,)
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ def generate(seed):
             mistake = dice.choice(SAVE_MISTAKES) if wrong else None
             mode = dice.choice(["sync", "sync", "async", "later"])
             steps.append(Step("save", name, sizes[name], mistake, mode, validate or wrong))
+            parts = random.Random(f"{seed}/{number}").choice([(0,), (0,), (0, 1), (1, 0)])
+            steps[-1] = dataclasses.replace(steps[-1], parts=parts)
             continue
         name = dice.choice(list(sizes))
         steps.append(
@@ -178,6 +182,12 @@ def build(program, step, version):
         wrapped = {"top": value, "dict": {"inner": value}, "list": [value]}
         state[entry.key] = wrapped[entry.place]
     rank, world = dist.get_rank(), dist.get_world_size()
+    if rank == world - 1:
+        pieces = (torch.arange(8.0) * version).chunk(len(step.parts))
+        state["own"] = [
+            ShardedTensor.from_rank_offsets("own", pieces[each], (0, each, len(pieces)))
+            for each in step.parts
+        ]
     if step.mistake == "extra key":
         state["extra"] = ShardedTensor.from_rank_offsets("extra", torch.ones(2), (0, rank, world))
     if step.mistake == "unpicklable":

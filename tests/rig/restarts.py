@@ -12,6 +12,8 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
+import torch.distributed as dist
+
 from nemo_ckpt_fix.storage import runs, trackers
 from nemo_ckpt_fix.storage.verify import verify
 from rig import damage, faults, launch, mcore
@@ -51,7 +53,7 @@ def _start(rank, run, flags, victim, due, report):
     job = Job(run, *flags)
     step = job.load()
     (report / str(rank)).write_text(str(step))
-    job.barrier()
+    dist.barrier()
     count = faults.Counter()
 
     def kill(*_):

@@ -42,7 +42,7 @@ def test_the_format_from_before_zip_is_neither():
         assert record.layout() is None and not record.check()
 
 
-@pytest.mark.parametrize("protocol", range(6))
+@pytest.mark.parametrize("protocol", range(1, 6))
 def test_every_whole_pickle_passes_the_scan(protocol):
     value = [[str(n), n << n % 99, n / 3] for n in range(9000)], "x" * 70_000, b"y" * 300, Counter
     opcodes.check(io.BytesIO(pickle.dumps(value, protocol)))

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import importlib.util
 import json
 import logging
 import re
@@ -89,6 +90,13 @@ def run(options: argparse.Namespace) -> bool:
             {"failure": scene.title, "stock": _play(scene, False), "patched": _play(scene, True)}
         )
     good = all(row["patched"] == _GOOD for row in rows)
+    if importlib.util.find_spec("megatron.training"):
+        print("and a restart ...", file=sys.stderr, flush=True)
+        from . import restart
+
+        stock, patched = restart.play(False), restart.play(True)
+        rows.append({"failure": restart.TITLE, "stock": stock, "patched": patched})
+        good = good and patched == restart.GOOD
     version = importlib.import_module("megatron.core.package_info").__version__
     if options.json:
         print(json.dumps({"ok": good, "megatron_core": version, "scenes": rows}, indent=2))
@@ -97,7 +105,5 @@ def run(options: argparse.Namespace) -> bool:
     _print_row("Failure", f"Stock megatron-core {version}", "With nemo_ckpt_fix")
     for row in rows:
         _print_row(*row.values())
-    print(
-        f"Every checkpoint was reloaded by stock Megatron. {time.monotonic() - began:.0f} s in all."
-    )
+    print(f"Every save was reloaded by stock Megatron. {time.monotonic() - began:.0f} s in all.")
     return good

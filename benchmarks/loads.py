@@ -1,0 +1,175 @@
+"""Times loads: stock, patched, three peers that read their own format, and raw reads.
+
+A peer is left out unless it is installed:
+pip install safetensors fastsafetensors runai-model-streamer
+"""
+
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import measure
+import torch
+import torch.distributed as dist
+from measure import DEVICE, medians, scratch, sharded, timed
+
+from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.testing.ranks import Job
+from nemo_ckpt_fix.transfer import buffers
+
+dc = shims.import_megatron()
+if not measure.GPU:
+    shims.without_gpu()
+
+FILES = 8
+
+
+def by_megatron(folder, into, shape):
+    return partial(dc.load, sharded(into, shape), folder)
+
+
+def by_safetensors(files, into):
+    from safetensors.torch import load_file
+
+    for file in files:
+        for key, value in load_file(file, device=DEVICE).items():
+            into[key].copy_(value)
+
+
+def by_fastsafetensors(files, into):
+    from fastsafetensors import SafeTensorsFileLoader, SingleGroup
+
+    loader = SafeTensorsFileLoader(SingleGroup(), "cuda:0" if measure.GPU else "cpu", nogds=True)
+    loader.add_filenames({0: files})
+    arrived = loader.copy_files_to_device()
+    for key, value in into.items():
+        value.copy_(arrived.get_tensor(key))
+    measure.settle()
+    arrived.close()
+    loader.close()
+
+
+def by_runai_model_streamer(files, into):
+    from runai_model_streamer import SafetensorsStreamer
+
+    with SafetensorsStreamer() as streamer:
+        streamer.stream_files(files)
+        for key, value in streamer.get_tensors():
+            into[key].copy_(value)
+
+
+def by_raw_reads(files, _):
+    def read(file):
+        block = bytearray(buffers.SLAB)
+        with open(file, "rb", buffering=0) as stream:
+            while stream.readinto(block):
+                pass
+
+    with ThreadPoolExecutor(len(files)) as pool:
+        list(pool.map(read, files))
+
+
+PEERS = {
+    "safetensors": by_safetensors, "fastsafetensors": by_fastsafetensors,
+    "runai_model_streamer": by_runai_model_streamer, "raw reads": by_raw_reads,
+}  # fmt: skip
+
+
+def write(folder, shape, scale, peers, rank):
+    values = measure.tensors(shape, scale)
+    dc.save(sharded(values, shape), folder)
+    for index in range(FILES if peers else 0):
+        from safetensors.torch import save_file
+
+        save_file(dict(list(values.items())[index::FILES]), f"{folder}/{index}.safetensors")
+    return {"bytes": sum(value.nbytes for value in values.values()), "tensors": len(values)}
+
+
+def evict(folder):
+    for file in Path(folder).iterdir():
+        with open(file, "rb") as stream:
+            os.fsync(stream.fileno())
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def contend(name, folder, shape, scale, cold, options, rank):
+    into, found = measure.tensors(shape, scale), {}
+    sums = [value.sum() for value in into.values()]
+    files = sorted(
+        map(str, Path(folder).glob("*.distcp" if name == "raw reads" else "*.safetensors"))
+    )
+
+    def once():
+        torch._foreach_zero_(list(into.values()))
+        load = (
+            partial(PEERS[name], files, into) if name in PEERS else by_megatron(folder, into, shape)
+        )
+        if cold:
+            evict(folder)
+        seconds = timed(lambda: (load(), measure.settle()))
+        assert name == "raw reads" or sums == [value.sum() for value in into.values()]
+        return {"cold_s" if cold else "load_s": seconds}
+
+    with measure.memory_peaks({} if cold else found, "load"):
+        first = once()
+    return found | (first if scale > options["scale"] else medians(once, options))
+
+
+def on_four_ranks(folder, shape, options, rank):
+    """All at once, as users run them. The slowest rank's times."""
+    values, found = measure.tensors(shape, options["scale"] / 4), {}
+    for _ in range(2):  # The first also starts stock's helper.
+        path = [tempfile.mkdtemp(dir=folder)]
+        dist.broadcast_object_list(path)
+        for name, call in (("save_s", dc.save), ("load_s", dc.load)):
+            state = sharded(values, shape)
+            dist.barrier()
+            found[name] = timed(
+                lambda call=call, state=state, to=path[0]: (call(state, to), dist.barrier())
+            )
+    return found
+
+
+def on_ranks(function, *arguments, patched=True, world=1):
+    outcome = Job(world, patched, measure.BACKEND, deadline=900).run(partial(function, *arguments))[
+        0
+    ]
+    assert outcome.kind == "returned", f"{arguments}: {outcome}\n{outcome.log}"
+    return outcome.value
+
+
+def main(options):
+    peers = [name for name in PEERS if importlib.util.find_spec(name)]
+    peers = peers if "safetensors" in peers else []
+    for shape in measure.SHAPES:
+        found, scale = {}, options["scale"]
+        for place, cold in (("tmpfs", False), ("disk", True))[: 1 + (shape == "large")]:
+            with scratch(options[place]) as folder:
+                own = peers if shape != "stacked" else []
+                size = on_ranks(write, folder, shape, scale, own)
+                for name in ("patched", "stock", *own, "raw reads"):
+                    arguments = name, folder, shape, scale, cold, options
+                    figures = on_ranks(contend, *arguments, patched=name == "patched")
+                    found[name] = found.get(name, size) | figures
+        for name in ("patched", "stock"):
+            with scratch(options["tmpfs"]) as folder:
+                four = on_ranks(
+                    on_four_ranks, folder, shape, options, patched=name == "patched", world=4
+                )
+            found[name] |= {f"four_{key}": value for key, value in four.items()}
+        if shape == "large":
+            with scratch(options["tmpfs"]) as folder:
+                size = on_ranks(write, folder, shape, 10 * scale, [])
+                found["tenfold"] = size | on_ranks(
+                    contend, "patched", folder, shape, 10 * scale, False, options
+                )
+        print("RESULT", json.dumps({shape: found}), flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]))
