@@ -71,7 +71,7 @@ class Resume:
     #: The parts of the model and optimizer that the latest load has asked for, and has filled.
     touched: set[tuple[str, str]] = field(default_factory=set)
 
-    def run(self, load: Callable[[], T]) -> T:
+    def run(self, load: Callable[[], T], *, quietly: bool = False) -> T:
         token, tainted = _current.set(self), set()
         try:
             while True:
@@ -86,7 +86,8 @@ class Resume:
         finally:
             _current.reset(token)
         step = max(self.chosen.values(), default=NO_STEP)
-        if lost := [each for each in self.skipped if each[0].number >= step]:
+        lost = [each for each in self.skipped if each[0].number >= step]
+        if lost and not quietly:
             self._check_nothing_survives(tainted)
             report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
         return result
@@ -216,7 +217,7 @@ def _first_sound(
 
 def last_whole(run: Path) -> Step | None:
     """What a restart would take, as far as can be known without reading data."""
-    sound = (
-        s for s in runs.candidates(_real(run)) if not known_damage(s.path) and runs.is_untouched(s)
-    )
-    return next(sound, None)
+    steps = [step for step in runs.candidates(_real(run)) if not known_damage(step.path)]
+    # A copy of a run may have touched every step.
+    sound = (step for step in steps if step.path.exists() and not runs.glance(step))
+    return next(filter(runs.is_untouched, steps), None) or next(sound, None)

@@ -21,6 +21,7 @@ from ..version import __version__
 from . import patches_directory
 
 _PATIENCE = 300
+_SAVE = "megatron.core.dist_checkpointing.serialization"
 #: Settings that are reported to let NCCL start on a virtual GPU.
 _LEADS = (
     {"NCCL_CUMEM_ENABLE": "0"},
@@ -61,14 +62,15 @@ def _probe(name: str, environment: dict[str, str]) -> dict[str, Any]:
 def _fixes(stack: dict[str, Any]) -> Iterator[Finding]:
     for name, status in stack["fixes"].items():
         state, reason = status["state"], status["reason"]
-        if state == "applied":
+        # Apex and the frameworks are optional. Without Megatron there is nothing to save with.
+        if name == "dist_checkpointing" and state != "disabled" and _SAVE in stack["unimportable"]:
+            yield Finding(name, "FAIL", stack["unimportable"][_SAVE])
+        elif state == "applied":
             yield Finding(name, "ok", "fits")
         elif state == "skipped":
             yield Finding(name, "FAIL", f"does not fit: {reason}")
         elif state == "waiting":
-            # Apex and the frameworks are optional. Without Megatron there is nothing to save with.
-            result: Literal["note", "FAIL"] = "FAIL" if name == "dist_checkpointing" else "note"
-            yield Finding(name, result, stack["unimportable"].get(name, reason))
+            yield Finding(name, "note", stack["unimportable"].get(name, reason))
         elif name in catalog.OPT_IN and not settings.current().enable:
             yield Finding(name, "note", f"off; NEMO_CKPT_FIX_ENABLE={name} switches it on")
         else:

@@ -35,6 +35,7 @@ def stack() -> dict[str, Any]:
             missing = getattr(error, "name", top)
             why = f"{missing} is not installed" if absent else f"importing {top} fails: {error!r}"
             unimportable.setdefault(patch.fix, why)
+            unimportable[patch.module] = why
     found: dict[str, Any] = {
         "versions": versions,
         "fixes": {name: vars(each) for name, each in status().items()},

@@ -2,6 +2,7 @@
 
 import uuid
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,10 +32,18 @@ def recall(attempt: Attempt, channel: Channel, step: str, signature: object) -> 
     if attempt.number:
         entries.clear()
     usable = signature is not None
-    own = {e.name for e in entries if usable and e.value is not None and e.signature == signature}
+    own = {
+        e.name for e in entries if usable and e.value is not None and _same(e.signature, signature)
+    }
     shared, fresh = attempt.round(
         step, (own, uuid.uuid4().hex), lambda a, b: (a[0] & b[0], a[1]), channel=channel
     )
     entry = next((e for e in entries if e.name == min(shared, default="")), Entry(fresh, signature))
     entries[:] = [entry, *(each for each in entries if each is not entry)][:_MOST_ENTRIES]
     return entry
+
+
+def _same(first: object, second: object) -> bool:
+    with suppress(Exception):  # Tensors and arrays refuse to say.
+        return first == second
+    return False

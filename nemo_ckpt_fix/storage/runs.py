@@ -26,7 +26,7 @@ class Framework(NamedTuple):
 MEGATRON = Framework(r"iter_(\d+)|release", (TRAIN_STATE, RUN_CONFIG), "tracker")
 VERL = Framework(r"global_step_(\d+)", ("actor", "critic", "data.pt"), "tracker")
 NEMO_RL = Framework(r"step_(\d+)", ("policy", "training_info.json", "train_dataloader.pt"), "")
-NEMO = Framework(r"(?:.*step=(\d+).*|.*last)", ("weights", "context"), "last")
+NEMO = Framework(r"(?:.*step=(\d+).*|(?:.*-)?last)", ("weights", "context"), "last")
 #: Megatron-Bridge's is Megatron-LM's.
 FRAMEWORKS = MEGATRON, VERL, NEMO_RL, NEMO
 
@@ -50,12 +50,13 @@ def step_at(path: Path) -> Step | None:
 def steps(run: Path) -> list[Step]:
     """The newest first. By number, since a copy changes every time stamp."""
     named = (step_at(run / name) for name in os.listdir(run))
-    found = [step for step in named if step and step.path.is_dir()]
+    # A link that leads nowhere is a step on storage that is not mounted.
+    found = [step for step in named if step and not step.path.is_file()]
     return sorted(found, key=_age, reverse=True)
 
 
 def _age(step: Step) -> tuple[int, bool, float]:
-    return step.number, step.path.name.endswith("last"), step.path.stat().st_mtime
+    return step.number, step.path.name.endswith("last"), step.path.lstat().st_mtime
 
 
 def up_to(run: Path, limit: int | None, framework: Framework = MEGATRON) -> list[Step]:
@@ -88,8 +89,8 @@ def weights(step: Path) -> Path:
 
 
 def missing_parts(step: Step) -> list[str]:
-    """Those that most earlier steps have. Which parts are saved is up to each run's settings."""
-    earlier = [each for each in steps(step.path.parent) if each.number < step.number]
+    """Those that most steps just before it have. Which are saved is up to a run's settings."""
+    earlier = [each for each in steps(step.path.parent) if each.number < step.number][:8]
     known = trackers.read(step.path.parent)
     named = any(each.path.name == trackers.STATE and each.step == step.number for each in known)
 

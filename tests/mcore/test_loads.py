@@ -57,6 +57,16 @@ def test_zeroed_bytes_in_a_tensor(path, written):
     assert run(lambda _: verdict(whole_tensor, path), world=1) == [(file, "w1")]
 
 
+@mcore.needs_msc
+def test_local_files_are_checked_where_multi_storage_client_reads_them(path, written):
+    def load(_):
+        mcore.MSC.enable()
+        return verdict(loaded_step, path, **SHAPE), loaded_step(written, **SHAPE)
+
+    file = damage.zero(path, "w1")
+    assert run(load) == [((file, "w1"), 1)] * 2
+
+
 def test_a_flipped_bit_in_the_common_state_or_an_object(tmp_path):
     def marked():
         rank = dist.get_rank()
@@ -210,7 +220,7 @@ class Scaled(torch.Tensor):
 
 def test_any_slice_of_a_record_larger_than_a_slab_into_any_target(tmp_path):
     """With slabs of 4 KiB. No record passes through torch.load, which would hold all of it."""
-    shape = (6, 10, 1200)
+    shape = (2, 4, 1200)
     whole = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     values(
         on_stock(

@@ -120,6 +120,18 @@ def test_never_past_the_pointer_and_never_from_scratch(folder):
         assert isinstance(error, DamagedCheckpointError) and "will not start afresh" in str(error)
 
 
+def test_arguments_come_from_the_step_that_is_resumed(folder):
+    cut_index(step_folder(folder, 20))
+
+    def resume(_):
+        job = Job(folder)
+        checkpointing.load_args_from_checkpoint(args := checkpointing.get_args())
+        return args.iteration, job.load()
+
+    outcomes = launch(resume)
+    assert values(outcomes) == [(10, 10)] * 2 and outcomes[0].log.count("RESUMING") == 1
+
+
 def test_storage_that_fails_or_is_not_mounted_is_no_reason_to_fall_back(folder):
     def unreadable(rank):
         job = Job(folder)

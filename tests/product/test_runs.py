@@ -121,13 +121,16 @@ def test_repair_points_both_trackers_and_deletes_nothing(build, command):
 
 
 def test_what_gives_no_answer(build, command, tmp_path):
-    *_, newest = build("verl")
+    unmounted = tmp_path / "other"
+    shutil.copytree(build("verl")[0], unmounted / "global_step_9")
+    (unmounted / "global_step_20").symlink_to("absent")
+    newest = tmp_path / "my run/global_step_100"
     shutil.rmtree(newest)
     (newest / "actor").mkdir(parents=True)
     (newest / "actor/model.bin").write_text("another format")
     for path, words in [
         (newest.parent, "cannot be checked"), (tmp_path, "holds no step"),
-        (tmp_path / "absent", "No such file"), ("msc://a/b", "remote storage"),
+        (unmounted, "No such file"), ("msc://a/b", "remote storage"),
     ]:  # fmt: skip
         code, out, err = command("resume", path)
         assert (code, out) == (1, "") and words in err

@@ -92,7 +92,7 @@ def read_data(wrapped: Any, reader: Any, args: Any, kwargs: Any) -> Any:
             _salvage(record, planner)
         elif not record.delivered:
             rest += record.items
-    if not all(record.has_crc for record in records.values()):
+    if log.rank() == 0 and not all(record.has_crc for record in records.values()):
         log.warn_once("%r was saved without CRCs, so its data is not checked", str(load.path))
     return read_as_upstream(wrapped, reader, (dataclasses.replace(plan, items=rest), planner), {})
 

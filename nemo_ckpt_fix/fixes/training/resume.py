@@ -84,7 +84,9 @@ def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     if not own_runs or current():
         return wrapped(*args, **kwargs)
     needed = (trackers.RUN_CONFIG,) if "state" in given else ()
-    return Resume(own_runs, calls.own_errors(), needed).run(lambda: wrapped(*args, **kwargs))
+    resume = Resume(own_runs, calls.own_errors(), needed)
+    # The arguments are read first, and the load that follows says what was skipped.
+    return resume.run(lambda: wrapped(*args, **kwargs), quietly="args" in given)
 
 
 def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
