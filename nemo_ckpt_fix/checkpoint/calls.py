@@ -36,4 +36,6 @@ def is_remote(path: object) -> bool:
 
 
 def shown(path: Any) -> str:
-    return repr(str(path) if is_remote(path) else os.fspath(path))
+    return repr(
+        os.fspath(path) if isinstance(path, os.PathLike) and not is_remote(path) else str(path)
+    )

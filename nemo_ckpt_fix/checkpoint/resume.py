@@ -200,8 +200,8 @@ def _first_sound(
     chosen = pointer if pointer < NO_STEP else chosen  # Bridge's way to say: this very directory.
     if attempt.root.index == 0 and pointer > NO_STEP:
         steps = runs.up_to(run, pointer)
-        # A directory that is absent or empty may be a mount that is not there.
-        if not steps or steps[0].number != pointer or not os.listdir(steps[0].path):
+        # A directory that is absent or has no weights may be a mount that is not there.
+        if not steps or steps[0].number != pointer or not runs.has_weights(steps[0]):
             steps, chosen = [], pointer
         for step in steps:
             commit.settle(step.path)

@@ -32,6 +32,7 @@ FRAMEWORKS = MEGATRON, VERL, NEMO_RL, NEMO
 
 #: NeMo-RL's is the deepest: STEP/policy/weights/iter_0000000.
 _MOST_DEPTH = 4
+_HOLD_WEIGHTS = {"actor", "critic", "policy", "weights"}
 
 
 class Step(NamedTuple):
@@ -107,11 +108,17 @@ def _is_there(path: Path) -> bool:
     return any(path.iterdir()) if path.is_dir() else path.exists()
 
 
+def has_weights(step: Step) -> bool:
+    """In a format of Megatron's, whole or not. A clean-up that was killed may have left the rest."""
+    names = os.listdir(folder := weights(step.path))
+    return verify.holds_a_save(folder, names) or any(n.startswith("mp_rank_") for n in names)
+
+
 def glance(step: Step, needed: tuple[str, ...] = ()) -> Problem | None:
     """What is wrong with a step, as far as its small files show. Storage's errors pass through."""
     folder = weights(step.path)
     names = os.listdir(folder)
-    if not names:
+    if not has_weights(step):
         return Problem(MARKER, None, MISSING)
     if MARKER in names and layout.own_files(folder, names) != [MARKER]:
         try:
@@ -178,27 +185,26 @@ def step_of(checkpoint: Path) -> Step | None:
     return found[1] if nested and found[1].framework == NEMO_RL else inner
 
 
-def other_parts(step: Step, report: Report, quick: bool) -> int:
-    """Adds what is wrong with all but its distributed checkpoints. Returns a count of files."""
+def _files(step: Step) -> list[Path]:
+    """From the step's own directory. Stages and temporary files are hidden, and do not count."""
+    found = (path for depth in range(_MOST_DEPTH) for path in step.path.glob("*/" * depth + "*"))
+    names = (path.relative_to(step.path) for path in found if path.is_file())
+    return [name for name in names if not any(part.startswith(".") for part in name.parts)]
+
+
+def other_parts(step: Step, report: Report, quick: bool) -> None:
+    """Adds what is wrong with all but its distributed checkpoints."""
     for part in missing_parts(step):
         report.add(part, None, MISSING)
-    files = [
-        path
-        for depth in range(_MOST_DEPTH)
-        for path in step.path.glob("*/" * depth + "*")
-        if (path.suffix == ".pt" and path.name != layout.COMMON)
-        or path.name in (*step.framework.parts, "io.json")
-        if path.is_file() and layout.STAGE_PREFIX not in str(path.relative_to(step.path))
-    ]
-    for path in files:
-        name = str(path.relative_to(step.path))
+    for name in _files(step):
+        saved_by_torch = name.suffix == ".pt" and name.name != layout.COMMON
         try:
-            if problem := _check_file(path, quick):
-                report.add(name, None, problem.message)
+            wanted = saved_by_torch or name.name in (*step.framework.parts, "io.json")
+            if wanted and (problem := _check_file(step.path / name, quick)):
+                report.add(str(name), None, problem.message)
         except OSError as error:
-            report.add_error(name, error)
+            report.add_error(str(name), error)
     check_mark(step.path, report)
-    return len(files)
 
 
 def check_mark(step: Path, report: Report) -> None:
@@ -212,8 +218,12 @@ def examine(step: Step, check: Callable[[Path, bool], Report], quick: bool) -> R
     whole, found = Report(step.path), list(checkpoints(step.path, _MOST_DEPTH, set()))
     for report in (check(path, quick) for path in found):
         whole.merge(report, str(report.path.relative_to(step.path)))
-    if not other_parts(step, whole, quick) and not found:
-        # Only an empty directory is known to be no checkpoint.
-        whole.storage_failed = any(step.path.iterdir())
-        whole.add("", None, "holds no checkpoint in a format that can be checked")
+    other_parts(step, whole, quick)
+    small = {*step.framework.parts, "context", "tokenizer"}
+    rest = [
+        name for name in _files(step) if not {name.name, name.parent.name} & small - _HOLD_WEIGHTS
+    ]
+    if not found and not any(name.suffix == ".pt" for name in rest):
+        whole.storage_failed = bool(rest)  # Which is no proof that it is not whole.
+        whole.add("", None, "holds no weights in a format that can be checked")
     return whole

@@ -113,6 +113,8 @@ def test_what_the_user_named_is_never_swapped(folder, flags):
 
 def test_never_past_the_pointer_and_never_from_scratch(folder):
     train(folder, 30, 20)
+    step_folder(folder, 15).mkdir()  # As a clean-up that was killed leaves it.
+    (step_folder(folder, 15) / trackers.RUN_CONFIG).write_text("{}")
     zero(step_folder(folder, 20))
     assert run(lambda _: Job(folder).load()) == [10, 10]
     damage.cut(step_folder(folder, 10))

@@ -108,6 +108,9 @@ def test_repair_points_both_trackers_and_deletes_nothing(build, command):
     _, older, newest = build("Bridge")
     folder = newest.parent
     damage.cut_file(newest / "train_state.pt")
+    half_deleted = shutil.ignore_patterns("*.distcp", "*metadata*", "common.pt")
+    shutil.copytree(older, folder / "iter_0000050", ignore=half_deleted)
+    (older / ".1234.train_state.pt").touch()
     (folder / trackers.TEXT).write_text("")
     before = listing(folder).keys()
     assert command("resume", folder, "--repair")[:2] == (0, f"{older}\n")

@@ -29,8 +29,11 @@ def _runs(run):
 
 
 def _whole(run):
-    """The steps that a restart may take, by reading all of each. The newest first."""
-    steps = [step for each in _runs(run) if trackers.read(each) for step in runs.candidates(each)]
+    """The whole steps, newest first, up to the text tracker's: a save writes that last."""
+    steps = []
+    for each in _runs(run):
+        text = [found for found in trackers.read(each) if found.path.name == trackers.TEXT]
+        steps += runs.up_to(each, trackers.pointer(text)) if text else []
     good = [s for s in steps if runs.examine(s, lambda path, _: verify(path), False).ok]
     return sorted(good, reverse=True)
 
@@ -101,13 +104,13 @@ def campaign(folder, seed, count, patched):
             counts["damaged"] += 1
         best = _whole(run)[0].number
         (report,) = mcore.folders(folder, f"report{number}")
-        launch(
+        outcomes = launch(
             lambda rank, plan=(run, flags, victim, due, report): _start(rank, *plan),
             patched=patched, hang_after=1,
         )  # fmt: skip
         found = {(report / r).read_text() if (report / r).exists() else "crash" for r in "01"}
         counts.update(starts=1, kills=(report / "killed").exists())
-        if found != {str(best)}:
+        if len(found) > 1 or not min(found).isdigit() or int(min(found)) < best:
             words = {"crash": HARMS[0], "scratch": HARMS[2]}
             harm = next((words[each] for each in words if each in found), None)
             if harm or not all(map(str.isdigit, found)):
@@ -115,6 +118,7 @@ def campaign(folder, seed, count, patched):
             else:
                 counts[HARMS[3]] += best - min(map(int, found))
             print(f"start {number}: {found} where {best} is whole", file=sys.stderr)
+            print(outcomes[0].log[-2000:] if patched else "", end="", file=sys.stderr)
             _call_a_person(run)
     return counts
 

@@ -81,7 +81,8 @@ def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     config = configuration(wrapped, given)
     warn_of_format(config)
     own_runs = _own_runs(wrapped, given, config)
-    if not own_runs or current():
+    # With a group of its own, only some of the ranks may be here.
+    if not own_runs or current() or given.get("checkpoint_group") is not None:
         return wrapped(*args, **kwargs)
     needed = (trackers.RUN_CONFIG,) if "state" in given else ()
     resume = Resume(own_runs, calls.own_errors(), needed)
