@@ -205,7 +205,8 @@ def _first_sound(
             steps, chosen = [], pointer
         for step in steps:
             commit.settle(step.path)
-            if not (problem := known_damage(step.path) or runs.glance(step, needed)):
+            looks = (known_damage(step.path) or runs.glance(step, needed) for _ in range(2))
+            if not (problem := next(looks) and next(looks)):
                 chosen = step.number
                 break
             skipped.append((step, problem))
@@ -215,9 +216,16 @@ def _first_sound(
     return (skipped, chosen) if attempt.round("missing", agreed, operator.and_) else ([], pointer)
 
 
-def last_whole(run: Path) -> Step | None:
-    """What a restart would take, as far as can be known without reading data."""
+def needed_for_a_restart(run: Path) -> set[int]:
+    """The last whole step, as far as can be known without reading data, and the pointer's.
+
+    Even a damaged one has to stay while the pointer names it: an absent step is no proof.
+    """
     steps = [step for step in runs.candidates(_real(run)) if not known_damage(step.path)]
     # A copy of a run may have touched every step.
     sound = (step for step in steps if step.path.exists() and not runs.glance(step))
-    return next(filter(runs.is_untouched, steps), None) or next(sound, None)
+    whole = next(filter(runs.is_untouched, steps), None) or next(sound, None)
+    found = trackers.read(run)
+    return {
+        each for each in (whole and whole.number, *(t.step for t in found)) if isinstance(each, int)
+    }

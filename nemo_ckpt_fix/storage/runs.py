@@ -109,7 +109,7 @@ def _is_there(path: Path) -> bool:
 
 
 def has_weights(step: Step) -> bool:
-    """In a format of Megatron's, whole or not. A clean-up that was killed may have left the rest."""
+    """In a format of Megatron's, whole or not. A killed clean-up may have left only the rest."""
     names = os.listdir(folder := weights(step.path))
     return verify.holds_a_save(folder, names) or any(n.startswith("mp_rank_") for n in names)
 
@@ -125,10 +125,11 @@ def glance(step: Step, needed: tuple[str, ...] = ()) -> Problem | None:
             marker.backend(folder)
         except ValueError as error:
             return Problem(MARKER, None, f"cannot be read ({error})")
-    elif verify.holds_a_save(folder, names) and (
-        problem := verify.small_files(folder, marker=True)
-    ):
-        return problem
+    elif verify.holds_a_save(folder, names):
+        # torch's own format has no marker either, and is not ours to judge.
+        problem = verify.small_files(folder, marker=True)
+        if problem and (problem.file == MARKER or MARKER in names):
+            return problem
     absent = [part for part in missing_parts(step) if part in needed] if needed else []
     problems = [Problem(part, None, MISSING) for part in absent]
     problems += filter(None, (_check_file(step.path / part) for part in (TRAIN_STATE, RUN_CONFIG)))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
-from rig import launch, mcore, run, values
+from rig import damage, launch, mcore, run, values
 from rig.adam import bits, build, needs_apex, stock, train
 from rig.mcore import dc, state
 
@@ -140,3 +140,31 @@ def test_guard_and_warm_up_let_a_training_collective_through():
     assert_stock_fails(reduce, 2)
     assert run(reduce, backend="nccl", settings={"enable": "nccl_guard"}) == [2, 2]
     assert run(lambda rank: reduce(rank, warm=True, fill="live"), backend="nccl") == [2, 2]
+
+
+@pytest.mark.parametrize("fill", [None, "live"])
+def test_large_records_into_strided_and_converted_targets(tmp_path, fill):
+    whole = torch.randn(3, 2048, 4096, generator=torch.Generator().manual_seed(0))
+
+    def wrapped(tensor):
+        return {"t": mcore.ShardedTensor.from_rank_offsets("t", tensor)}
+
+    def load(_):
+        targets = [
+            torch.zeros(whole.shape, device="cuda"),
+            torch.zeros(whole.shape, device="cuda", dtype=torch.bfloat16),
+            torch.zeros(whole.shape[::-1], device="cuda").permute(2, 1, 0),
+        ][: 2 if fill else 3]
+        torch.cuda.synchronize()
+        held = fill and fill_card(fill)
+        with torch.cuda.stream(torch.cuda.current_stream() if fill else torch.cuda.Stream()):
+            for target in targets:
+                dc.load(wrapped(target), str(tmp_path))
+        del held
+        return all(torch.equal(each.cpu(), whole.to(each.dtype)) for each in targets)
+
+    run(lambda _: dc.save(wrapped(whole), str(tmp_path)), world=1)
+    assert run(load, world=1, backend="nccl") == [True]
+    damage.zero(tmp_path)
+    assert run(load, world=1, backend="nccl", settings={"disable": "reader"}) == [False]
+    assert "wrong CRC" in launch(load, world=1, backend="nccl")[0].value

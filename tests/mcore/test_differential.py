@@ -16,8 +16,11 @@ REPLACE = "The destination is not empty"
 STRUCTURE = "The state's structure changes under cached plans"
 ONE_RANK = "Only some ranks meet an error"
 ARGUMENT = "`save` is given a state dict"
-#: These are not compared here. Upstream's own tests notice them.
-UNSEEN = ("An error is raised", "A save writes its data files", "A save succeeds")
+#: These are not compared here.
+UNSEEN = (
+    "An error is raised", "A save writes its data files", "A save or load succeeds",
+    "A checkpoint is damaged", "A job exits with a save in flight",
+)  # fmt: skip
 INTENDED = (OVERLAP, REPLACE, STRUCTURE, ONE_RANK, ARGUMENT, *UNSEEN)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import wrapt
 
-from ...checkpoint.resume import last_whole
+from ...checkpoint.resume import needed_for_a_restart
 from ...log import logger, rank
 from ...patching import gates
 from ...storage import durable, runs
@@ -104,24 +104,23 @@ class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
 
     def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
         step = runs.step_at(Path(str(path)))
-        if not step or step.number != _to_keep(step.path.parent):
+        if not step or step.number not in _to_keep(step.path.parent):
             self.__wrapped__.rmtree(path, *args, **kwargs)
         else:
-            logger.warning("keeping %r, the last checkpoint that is known to be whole", str(path))
+            logger.warning("keeping %r, which a restart would need", str(path))
 
 
-def _to_keep(run: Any) -> int | None:
+def _to_keep(run: Any) -> set[int]:
     with suppress(OSError):
-        if not calls.goes_to_remote_storage(run) and (step := last_whole(Path(run))):
-            return step.number
-    return None
+        return set() if calls.goes_to_remote_storage(run) else needed_for_a_restart(Path(run))
+    return set()
 
 
 def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Bridge's, which may delete through multi-storage-client. It keeps the highest numbers."""
     call = gates.bind(wrapped, args, kwargs)
     run, limit = call.arguments["save_dir"], call.arguments.get("max_iteration")
-    if rank() == 0 and (keep := _to_keep(run)) is not None:
+    if rank() == 0 and (keep := min(_to_keep(run), default=None)) is not None:
         newer = [
             s
             for s in runs.steps(Path(run))
