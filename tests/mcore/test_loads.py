@@ -22,10 +22,13 @@ from rig.mcore import ShardedTensor, dc, loaded_step, on_stock, reload, save, st
 SHAPE = {"size": 2000}
 
 
-@pytest.fixture(scope="module", params=["stock", "patched"])
+by_either_writer = pytest.mark.parametrize("written", ["stock", "patched"], indirect=True)
+
+
+@pytest.fixture(scope="module")
 def written(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("whole")
-    job = on_stock if request.param == "stock" else launch
+    job = on_stock if getattr(request, "param", "") == "stock" else launch
     values(job(lambda _: save(state(1, **SHAPE), path), hang_after=20))
     return path
 
@@ -49,6 +52,7 @@ def whole_tensor(path):
     return dc.load({"w1": into}, str(path))["w1"]
 
 
+@by_either_writer
 def test_zeroed_bytes_in_a_tensor(path, written):
     file = damage.zero(path, "w1")
     assert reload(path, **SHAPE) == "mixed"
@@ -322,6 +326,7 @@ def test_an_index_without_mcore_data(tmp_path):
     assert run(load, world=1) == [(True, True)]
 
 
+@by_either_writer
 def test_no_flipped_bit_gives_other_values_and_verify_passes_only_what_loads(written, tmp_path):
     """One rank loads what two saved. FLIPS=N flips N bits in each file."""
     count = int(os.environ.get("FLIPS", 20))

@@ -68,7 +68,7 @@ def test_a_later_save_fails_in_its_last_sync_on_two_ranks(tmp_path):
             queue.maybe_finalize_async_calls(blocking=True)
 
     stock, patched = folders(tmp_path, "stock", "patched")
-    outcomes = on_stock(lambda _: twice(stock), hang_after=1)
+    outcomes = on_stock(lambda _: twice(stock), hang_after=1, deadline=20)
     assert "raised" in kinds(outcomes) or reload(stock) != 2
     assert all("No space left" in error for error in run(lambda _: str(caught(twice, patched))))
     assert (reload(patched), leftovers(patched)) == (2, [])
