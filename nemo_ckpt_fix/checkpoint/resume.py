@@ -189,7 +189,13 @@ def _mend(run: Path, attempt: Attempt) -> int | None:
 
 def _is_sound(step: Step) -> bool:
     commit.settle(step.path)
-    return runs.glance(step) is None
+    return runs.glance(step) is None and not runs.missing_parts(step)
+
+
+def _against(step: Step, needed: tuple[str, ...], in_place_of_another: bool) -> Problem | None:
+    absent = runs.missing_parts(step, in_place_of_another=in_place_of_another) if needed else []
+    lacking = (Problem(part, None, MISSING) for part in absent if part in needed)
+    return known_damage(step.path) or runs.glance(step) or next(lacking, None)
 
 
 def _first_sound(
@@ -205,7 +211,7 @@ def _first_sound(
             steps, chosen = [], pointer
         for step in steps:
             commit.settle(step.path)
-            looks = (known_damage(step.path) or runs.glance(step, needed) for _ in range(2))
+            looks = (_against(step, needed, bool(skipped)) for _ in range(2))
             if not (problem := next(looks) and next(looks)):
                 chosen = step.number
                 break

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..storage import runs, trackers
 from ..storage.runs import Step
+from ..storage.verify import MISSING
 from .verify import check
 
 
@@ -30,6 +31,8 @@ def _run_in(given: str) -> Path:
 def _newest_whole(run: Path, quick: bool, skipped: list[dict[str, str]]) -> Step:
     for step in runs.candidates(run):
         report = runs.examine(step, check, quick)
+        for part in runs.missing_parts(step, in_place_of_another=bool(skipped)):
+            report.add(part, None, MISSING)
         if report.ok:
             return step
         problem = str(report.problems[0])

@@ -89,19 +89,24 @@ def weights(step: Path) -> Path:
     return step / "weights" if (step / "weights").is_dir() else step
 
 
-def missing_parts(step: Step) -> list[str]:
-    """Those that most steps just before it have. Which are saved is up to a run's settings."""
-    earlier = [each for each in steps(step.path.parent) if each.number < step.number][:8]
+def missing_parts(step: Step, *, in_place_of_another: bool = False) -> list[str]:
+    """Those that most steps just before it have. Which are saved is up to a run's settings.
+
+    Megatron's clean-up may have been killed halfway through an old step, so that has to have
+    whatever any other has.
+    """
+    others = steps(step.path.parent)
+    earlier = [each for each in others if each.number < step.number][:8]
     known = trackers.read(step.path.parent)
     named = any(each.path.name == trackers.STATE and each.step == step.number for each in known)
 
     def expected(part: str) -> bool:
+        if in_place_of_another and step.framework == MEGATRON:
+            return any((each.path / part).exists() for each in others)
         have = sum((each.path / part).exists() for each in earlier)
         return (named and part == TRAIN_STATE) or (have > 0 and 2 * have >= len(earlier))
 
-    return [
-        part for part in step.framework.parts if not _is_there(step.path / part) and expected(part)
-    ]
+    return [p for p in step.framework.parts if not _is_there(step.path / p) and expected(p)]
 
 
 def _is_there(path: Path) -> bool:
@@ -114,7 +119,7 @@ def has_weights(step: Step) -> bool:
     return verify.holds_a_save(folder, names) or any(n.startswith("mp_rank_") for n in names)
 
 
-def glance(step: Step, needed: tuple[str, ...] = ()) -> Problem | None:
+def glance(step: Step) -> Problem | None:
     """What is wrong with a step, as far as its small files show. Storage's errors pass through."""
     folder = weights(step.path)
     names = os.listdir(folder)
@@ -130,10 +135,8 @@ def glance(step: Step, needed: tuple[str, ...] = ()) -> Problem | None:
         problem = verify.small_files(folder, marker=True)
         if problem and (problem.file == MARKER or MARKER in names):
             return problem
-    absent = [part for part in missing_parts(step) if part in needed] if needed else []
-    problems = [Problem(part, None, MISSING) for part in absent]
-    problems += filter(None, (_check_file(step.path / part) for part in (TRAIN_STATE, RUN_CONFIG)))
-    return next(iter(problems), None) or notes.read(folder)
+    problems = (_check_file(step.path / part) for part in (TRAIN_STATE, RUN_CONFIG))
+    return next(filter(None, problems), None) or notes.read(folder)
 
 
 def _check_file(path: Path, quick: bool = False) -> Problem | None:
@@ -150,7 +153,7 @@ def _check_file(path: Path, quick: bool = False) -> Problem | None:
 def is_untouched(step: Step) -> bool:
     """Whole when it was saved, and nothing has changed it since. Reads none of the data."""
     with suppress(Exception):  # A damaged index can raise anything.
-        if glance(step):
+        if glance(step) or missing_parts(step):
             return False
         if not (step.path / MARKER).exists() or marker.backend(step.path) != "torch_dist":
             return True

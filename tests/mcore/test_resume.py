@@ -178,6 +178,8 @@ def test_small_files_that_are_damaged(folder):
     assert run(lambda _: Job(folder).load()) == [20, 20]
     damage.cut_file(step_folder(folder, 20) / trackers.TRAIN_STATE)
     assert run(lambda _: Job(folder).load()) == [10, 10]
+    (step_folder(folder, 10) / trackers.TRAIN_STATE).unlink()
+    assert "will not start afresh" in str(run(lambda _: caught(Job(folder).load))[0])
 
 
 def test_no_kill_leaves_a_tracker_or_a_small_file_in_part(folder):

@@ -84,7 +84,9 @@ def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     # With a group of its own, only some of the ranks may be here.
     if not own_runs or current() or given.get("checkpoint_group") is not None:
         return wrapped(*args, **kwargs)
-    needed = (trackers.RUN_CONFIG,) if "state" in given else ()
+    # Without its train state a step loads, but with its counts of samples at 0.
+    has_train_state = hasattr(sys.modules[gates.innermost(wrapped).__module__], "read_train_state")
+    needed = (trackers.TRAIN_STATE,) * has_train_state + (trackers.RUN_CONFIG,) * ("state" in given)
     resume = Resume(own_runs, calls.own_errors(), needed)
     # The arguments are read first, and the load that follows says what was skipped.
     return resume.run(lambda: wrapped(*args, **kwargs), quietly="args" in given)
