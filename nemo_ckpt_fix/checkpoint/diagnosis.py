@@ -23,7 +23,7 @@ from .calls import is_remote, shown
 
 #: Upstream's words, and what they mean. None of these is damage.
 _RIDDLES = {
-    r"(Missing key|not in state dict).{0,300}_extra_state|_extra_state\S* from model not in": (
+    r"(Missing key in checkpoint state_dict: |KeyError: )\S*_extra_state": (
         "The model has an _extra_state that the checkpoint lacks, as after a change of Transformer"
         " Engine's version or of the layer spec. To skip such keys, load with strict='log_all'"
         " (--dist-ckpt-strictness log_all)."

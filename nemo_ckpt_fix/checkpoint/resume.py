@@ -202,8 +202,8 @@ def _first_sound(
     run: Path, pointer: int, needed: tuple[str, ...], attempt: Attempt
 ) -> tuple[list[tuple[Step, Problem]], int]:
     """The steps to skip, and the newest up to the pointer that has nothing against it yet."""
-    skipped, chosen = [], NO_STEP
-    chosen = pointer if pointer < NO_STEP else chosen  # Bridge's way to say: this very directory.
+    skipped: list[tuple[Step, Problem]] = []
+    chosen = pointer if pointer < NO_STEP else NO_STEP  # Bridge's way to say: this very directory.
     if attempt.root.index == 0 and pointer > NO_STEP:
         steps = runs.up_to(run, pointer)
         # A directory that is absent or has no weights may be a mount that is not there.

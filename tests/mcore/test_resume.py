@@ -9,9 +9,10 @@ import pytest
 import torch.distributed as dist
 
 from nemo_ckpt_fix import DamagedCheckpointError
+from nemo_ckpt_fix.fixes import catalog
 from nemo_ckpt_fix.storage import trackers
 from rig import caught, damage, faults, kinds, launch, restarts, run, values
-from rig.mcore import on_stock
+from rig.mcore import MINOR, on_stock
 from rig.training import TRACKER, Job, checkpointing, step_folder, train
 
 
@@ -234,6 +235,17 @@ def test_a_format_that_is_not_protected_is_named_once(tmp_path):
             caught(job.load)  # The toy has no optimizer, which this format insists on.
 
     assert launch(start)[0].log.count("the torch_dcp format calls torch directly") == 1
+
+
+def test_the_catalog_names_what_this_release_has():
+    patches = [each for each in catalog.PATCHES if each.module == checkpointing.__name__]
+    absent = {
+        name
+        for each in patches
+        for name in each.targets
+        if not hasattr(checkpointing, name.rstrip("?"))
+    }
+    assert absent <= {"open_file?", *["_resolve_load_iteration?"] * (MINOR < 21)}
 
 
 def test_the_demos_last_scene():

@@ -26,6 +26,7 @@ def test_every_fix_for_megatron_fits():
 
 #: The releases that have each module or target which others lack. A misspelt one is in none.
 ONLY_IN = {
+    "determine_global_metadata?": range(8, 99),
     "megatron.core.dist_checkpointing.strategies.filesystem_async": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.async_utils": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.state_dict_saver": range(7, 20),
@@ -41,7 +42,7 @@ ONLY_IN = {
 def test_the_catalog_names_what_this_release_has():
     for patch in catalog.PATCHES:
         nvrx = patch.module.startswith("nvidia") and mcore.HAS_NVRX
-        if not nvrx and not patch.module.startswith("megatron"):
+        if not nvrx and not patch.module.startswith("megatron.core"):
             continue
         if mcore.MINOR not in ONLY_IN.get(patch.module, range(99)):
             assert importlib.util.find_spec(patch.module) is None

@@ -33,7 +33,8 @@ def test_names_in_any_case():
     "text", ["apex_state_dict,filesystem_async", " Filesystem-Async , APEX_STATE_DICT,"]
 )
 def test_ways_to_list_fixes(text):
-    assert catalog.chosen(read(DISABLE=text)) == {"dist_checkpointing"}
+    left_out = catalog.chosen(read()) - catalog.chosen(read(DISABLE=text))
+    assert left_out == {"apex_state_dict", "filesystem_async"}
 
 
 def test_the_guard_is_off_unless_enabled_and_disabling_wins():
