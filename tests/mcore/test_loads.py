@@ -234,9 +234,9 @@ def test_any_slice_of_a_record_larger_than_a_slab_into_any_target(tmp_path):
     targets = [
         torch.zeros,
         lambda size: torch.zeros(size, dtype=torch.bfloat16),
-        lambda size: torch.zeros(size[::-1]).permute(2, 1, 0),
         lambda size: torch.zeros(size).as_subclass(Scaled),
-    ]
+        lambda size: torch.zeros(size[::-1]).permute(2, 1, 0),
+    ][: 4 if mcore.MINOR > 7 else 3]  # 0.7 refuses a strided one.
 
     def load(rank):
         reader.SLAB, found, largest, torch_load = 4096, [], [0], torch.load

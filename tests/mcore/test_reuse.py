@@ -14,7 +14,7 @@ CHANGES = ["", "a new key", "another dtype", "strided", "swapped", "tied", "anot
 def changed(step, change):
     rank, last = dist.get_rank(), dist.get_rank() == 1
     a, b, c = (torch.arange(24.0).view(4, 6) + 100 * step + 10 * rank + i for i in range(3))
-    if last and change == "strided":
+    if last and change == "strided" and mcore.MINOR > 7:  # 0.7 refuses it.
         a = a.T.contiguous().T
     if last and change == "tied":
         c = b

@@ -26,7 +26,7 @@ def test_every_fix_for_megatron_fits():
 
 #: The releases that have each module or target which others lack. A misspelt one is in none.
 ONLY_IN = {
-    "determine_global_metadata?": range(8, 99),
+    "megatron.core.dist_checkpointing.validation": range(8, 99),
     "megatron.core.dist_checkpointing.strategies.filesystem_async": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.async_utils": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.state_dict_saver": range(7, 20),
