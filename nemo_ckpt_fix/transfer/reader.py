@@ -56,6 +56,8 @@ class _Part(NamedTuple):
     at: int = 0
     #: None for a whole record, framing and all.
     box: Box | None = None
+    #: The one ReadItem that a box is read for.
+    item: Any = None
 
 
 class Reader:
@@ -65,7 +67,7 @@ class Reader:
         self._ticker = Ticker(f"loading {folder!r}: rank 0 has read")
         self._second_look = False
         #: Of the record whose boxes are arriving.
-        self._targets: list[Target] = []
+        self._target: Target | None = None
         self._crc = 0
         self._gpus: set[torch.device | None] = set()
 
@@ -81,7 +83,7 @@ class Reader:
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else None
         # One more than the threads, for the caller to be copying from.
         most = min(buffers.thread_count() + 1, settings.current().staging_mb * settings.MIB // SLAB)
-        free = POOL.take(min(most, -(-total // SLAB)), device)
+        free = POOL.take(min(most, max(total, 0) // SLAB + 1) if wanted else 0, device)
         busy: deque[tuple[Slab, list[_Part], threads.Outcome]] = deque()
 
         def deliver_oldest() -> None:
@@ -152,11 +154,14 @@ class Reader:
         except Damage as damage:
             record.problem = str(damage)
             return
-        offset, width = record.offset + len(layout.head), records.DTYPES[layout.dtype][1]
-        for box in boxes.cut(layout.shape, SLAB // width):
-            length = math.prod(box.sizes) * width
-            yield _Part(record, offset, length, 0, box)
-            offset += length
+        width = records.DTYPES[layout.dtype][1]
+        # Once for each, because planners keep state from one item's resolve until its commit.
+        for item in record.items:
+            offset = record.offset + len(layout.head)
+            for box in boxes.cut(layout.shape, SLAB // width):
+                length = math.prod(box.sizes) * width
+                yield _Part(record, offset, length, 0, box, item)
+                offset += length
 
     @staticmethod
     def _understand(record: Record, layout: Layout | None) -> Layout | None:
@@ -206,11 +211,10 @@ class Reader:
         self._crc = crc if first else records.join_crcs(self._crc, crc, part.length)
         if last and layout.crc not in (None, self._crc):
             record.problem = record.problem or WRONG_CRC
-        if first:
-            self._targets = [Target(self._planner, item, dtype) for item in record.items]
         values = slab.values(part.at + (0 if part.box else len(layout.head)), dtype, box.sizes)
-        self._gpus.update([target.copy(box, values) for target in self._targets])
-        if last:
-            while self._targets:
-                self._targets.pop(0).commit()
-            record.delivered = True
+        for item in [part.item] if part.box else record.items:
+            target = self._target = self._target or Target(self._planner, item, dtype)
+            self._gpus.add(target.copy(box, values))
+            if last:
+                self._target, record.delivered = None, True
+                target.commit()

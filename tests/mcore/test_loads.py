@@ -262,6 +262,26 @@ def test_any_slice_of_a_record_larger_than_a_slab_into_any_target(tmp_path):
     assert run(lambda rank: verdict(load, rank)) == [(file, "t")] * 2
 
 
+@pytest.mark.parametrize("slab", [4096, 1 << 20])
+def test_the_planner_sees_resolve_and_commit_in_pairs(tmp_path, slab):
+    """It may keep one quantized tensor's scratch buffer from the one to the other."""
+    whole = torch.rand(4, 1000)
+
+    def load(_):
+        reader.SLAB, planner, calls = slab, dc.strategies.torch.MCoreLoadPlanner, []
+        resolve = planner.resolve_tensor
+        planner.resolve_tensor = lambda self, item: calls.append(id(item)) or resolve(self, item)
+        planner.commit_tensor = lambda _, item, __: calls.append(id(item))
+        halves = [
+            ShardedTensor.from_rank_offsets("t", torch.zeros(2, 1000), (0, i, 2)) for i in (0, 1)
+        ]
+        loaded = dc.load({"t": halves}, str(tmp_path))["t"]
+        return torch.equal(torch.cat(loaded), whole), len(calls), calls[::2] == calls[1::2]
+
+    run(lambda _: save({"t": ShardedTensor.from_rank_offsets("t", whole)}, tmp_path), world=1)
+    assert run(load, world=1) == values(on_stock(load, world=1)) == [(True, 4, True)]
+
+
 def test_riddles_keep_their_type_and_gain_a_remedy(tmp_path):
     plain, refused = mcore.folders(tmp_path, "plain", "refused")
 

@@ -66,7 +66,8 @@ def read_data(wrapped: Any, reader: Any, args: Any, kwargs: Any) -> Any:
         if log.rank() == 0:
             log.warn_once("loading as stock does, with no CRC checked: %s", obstacle)
         return read_as_upstream(wrapped, reader, args, kwargs)
-    _check_index(load, planner)
+    if getattr(planner, "metadata", None) and getattr(planner, "state_dict", None):
+        _check_index(load, planner)
     records: dict[int, Record] = {}
     rest = []
     for item in plan.items:
