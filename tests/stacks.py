@@ -73,7 +73,8 @@ SHORT = " ".join(
 STACKS = {
     "0.8": Stack("0.8"),
     "0.11": Stack("0.11"),
-    "0.16": Stack("0.16", tests="tests/unit tests/adam tests/product tests/mcore"),
+    "0.16": Stack("0.16"),
+    "0.16-product": Stack("0.16", tests="tests/unit tests/adam tests/product"),
     "0.19": Stack("0.19", extra=(NVRX_6,)),
     "0.21": Stack("0.21", extra=(NVRX_7,)),
     "0.7-py3.10": Stack("0.7", "torch2.3", (WRAPT_17,)),
@@ -97,7 +98,7 @@ STACKS = {
 }
 SHORTENED = {f"{name}-short": replace(STACKS[name], tests=SHORT) for name in ("0.8", "0.11")}
 GROUPS = {
-    "ci": ["0.16", "0.21", "nemo2.2", *SHORTENED],
+    "ci": ["0.21", "0.16-product", "0.16", "nemo2.2", *SHORTENED],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }
@@ -183,7 +184,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="+", choices=[*GROUPS, *STACKS], metavar="STACK")
     parser.add_argument("--install-only", action="store_true", help="and print each PYTHONPATH")
-    parser.add_argument("--jobs", type=int, default=2, help="stacks tested at once")
+    parser.add_argument("--jobs", type=int, default=3, help="stacks tested at once")
     options = parser.parse_args(sys.argv[1:split])
     names = [name for chosen in options.names for name in GROUPS.get(chosen, [chosen])]
     if options.install_only:

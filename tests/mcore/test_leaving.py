@@ -32,7 +32,9 @@ def exit_as_a_spawned_rank_does(code):
 def test_destroy_process_group(tmp_path):
     def leave(path):
         leave.queue = schedule(path)
-        dist.destroy_process_group(dist.new_group())
+        dist.barrier(side := dist.new_group())
+        dist.barrier()
+        dist.destroy_process_group(side)
         early = is_complete(path)
         dist.barrier()
         dist.destroy_process_group()

@@ -72,6 +72,7 @@ def main():
     options = parser.parse_args()
     began, size = time.monotonic(), (options.seed, options.lanes, options.saves)
     ours = campaign(*size, patched=True)
+    print("patched:", dict(ours["counts"]), file=sys.stderr)
     # More at once, because stock spends most of its time hanging.
     stock = {"counts": {}} if options.no_stock else campaign(*size, patched=False, at_once=4)
     rows = (
