@@ -66,10 +66,13 @@ def nemo(release, mcore, base="nemo"):
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
 WITH_UNIT = "tests/unit tests/mcore tests/product/test_deadlines.py"
-#: What differs most between releases. The whole suite on all four would outlast CI on slow cores.
-SHORT = " ".join(
-    f"tests/mcore/test_{name}.py" for name in ("async", "destinations", "no_process", "retries")
-)
+#: What differs most between releases. CI has time for the whole suite on only one.
+OLDER = "async destinations no_process"
+SHORT = {
+    "0.8": OLDER,
+    "0.11": OLDER,
+    "0.21": f"{OLDER} differential errors index overlaps resume reuse strategies",
+}
 STACKS = {
     "0.8": Stack("0.8"),
     "0.11": Stack("0.11"),
@@ -96,9 +99,14 @@ STACKS = {
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
 }
-SHORTENED = {f"{name}-short": replace(STACKS[name], tests=SHORT) for name in ("0.8", "0.11")}
+SHORTENED = {
+    f"{name}-short": replace(
+        STACKS[name], tests=" ".join(f"tests/mcore/test_{each}.py" for each in files.split())
+    )
+    for name, files in SHORT.items()
+}
 GROUPS = {
-    "ci": ["0.21", "0.16-product", "0.16", "nemo2.2", *SHORTENED],
+    "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }

@@ -128,8 +128,8 @@ def test_arguments_come_from_the_step_that_is_resumed(folder):
 
     def resume(_):
         job = Job(folder)
-        checkpointing.load_args_from_checkpoint(args := checkpointing.get_args())
-        return args.iteration, job.load()
+        checkpointing.load_args_from_checkpoint(checkpointing.get_args())
+        return checkpointing.get_loaded_iteration(), job.load()
 
     outcomes = launch(resume)
     assert values(outcomes) == [(10, 10)] * 2 and outcomes[0].log.count("RESUMING") == 1
