@@ -23,7 +23,7 @@ test: $(TOOLS)
 	$(STACKS) ci -- $(ARGS)
 
 unit: $(TOOLS)
-	$(PY) -m pytest -q tests/unit $(ARGS)
+	$(PY) -m pytest -q tests/unit --ignore tests/unit/test_interleavings.py $(ARGS)
 
 explore: $(TOOLS)
 	EXPLORE_ALL=1 $(PY) -m pytest -q -s tests/unit/test_interleavings.py $(ARGS)

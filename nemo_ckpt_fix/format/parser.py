@@ -180,6 +180,8 @@ class Record:
         data = [entry for name, entry in entries.items() if name.startswith("data/")]
         if len(data) != 1 or data[0].compress_type:
             return None
+        if self._start(data[0]) + data[0].file_size > self._stream.seek(0, io.SEEK_END):
+            raise ValueError("its data reaches past its end")
         described = [entries[name] for name in ("data.pkl", "byteorder") if name in entries]
         if any(entry.header_offset > data[0].header_offset for entry in described):
             return None

@@ -48,6 +48,13 @@ def test_every_whole_pickle_passes_the_scan(protocol):
     opcodes.check(io.BytesIO(pickle.dumps(value, protocol)))
 
 
+def test_a_header_that_moves_the_data_past_the_end():
+    data = bytearray(ours())
+    data[data.index(b"archive/data/0") - 1] ^= 16
+    with pytest.raises(parser.Damage), parser.Record.of(bytes(data)) as record:
+        record.layout()
+
+
 def mutated(data, dice):
     data = bytearray(data)
     for _ in range(dice.choice([1, 1, 2, 6])):
