@@ -117,7 +117,8 @@ def contend(name, folder, shape, scale, cold, options, rank):
 
     with measure.memory_peaks({} if cold else found, "load"):
         first = once()
-    return found | (first if scale > options["scale"] else medians(once, options))
+    slow = max(first.values()) > options["patience"]
+    return found | (first if slow or scale > options["scale"] else medians(once, options))
 
 
 def on_four_ranks(folder, shape, options, rank):

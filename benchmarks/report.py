@@ -14,7 +14,8 @@ COLUMNS = {
     "step_s": "Step between saves (s)",
 }  # fmt: skip
 LABELS = {
-    "patched": "patched {}", "stock": "stock {}", "stock wide": "stock {}, as many writers",
+    "patched": "patched {}", "gpu snapshot": "patched {}, GPU snapshot",
+    "stock": "stock {}", "stock wide": "stock {}, as many writers",
     "nvrx": "stock {} with nvrx", "dcp": "torch.distributed.checkpoint",
     "limit": "limit: raw writes, bare copy", "tenfold": "patched {}, ten times the size",
 }  # fmt: skip
@@ -86,8 +87,8 @@ def _profile(results):
         [f"{label}, {shape}, {what}", *(figures[f"{what}_{phase}_s"] for phase in phases)]
         for shape in SHAPES
         for label, figures in _contenders(results, shape).items()
-        if label.startswith("patched") and "pause_s" in figures
         for what in ("tmpfs", "disk", "pause")
+        if label.startswith("patched") and "pause_s" in figures and f"{what}_s" in figures
     ]
     return [_table(["Seconds spent in", *phases], rows)] if rows else []
 

@@ -16,10 +16,11 @@ import stacks  # noqa: E402
 import torch  # noqa: E402
 
 GPU = torch.cuda.is_available()
+OURS = ["patched", *["gpu snapshot"] * GPU]
 #: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
 PARTS = {
-    "0.16": ("0.16", "saves.py", ["patched", "limit", "stock", "dcp", "tenfold"]),
-    "0.21": ("0.21", "saves.py", ["patched", "stock", *["nvrx"] * GPU]),
+    "0.16": ("0.16", "saves.py", [*OURS, "limit", "stock", "dcp", "tenfold"]),
+    "0.21": ("0.21", "saves.py", [*OURS, "stock", *["nvrx"] * GPU]),
     "loads": ("0.16", "loads.py", []),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),

@@ -33,12 +33,14 @@ import phases  # noqa: E402
 
 def in_both_places(save, options):
     """`save` takes a place's name, and returns its figures."""
-    return medians(partial(save, "tmpfs"), options) | medians(partial(save, "disk"), options)
+    runs = (medians(partial(save, place), options) for place in options["places"])
+    return {name: value for found in runs for name, value in found.items()}
 
 
 class Megatron:
     def __init__(self, name, options):
         self.options, self.nvrx = options, name == "nvrx"
+        self.only_async = name in ("nvrx", "gpu snapshot")
         self.shape = "large"
         self.queue = shims.forking_queue()
         if self.nvrx:
@@ -62,7 +64,7 @@ class Megatron:
             self.counter.add_(1)
 
     def save_async(self, values):
-        step_seconds = statistics.mean(timed(self.step) for _ in range(20))
+        step_seconds = statistics.mean(timed(self.step) for _ in range(10))
         with scratch(self.options["tmpfs"]) as folder, phases.clocked() as spent:
             state = sharded(values, self.shape)
             measure.settle()
@@ -82,10 +84,10 @@ class Megatron:
 
     def run(self, values, first):
         found = {}
-        if first and not self.nvrx:
+        if first and not self.only_async:
             with measure.memory_peaks(found, "sync"):
                 found["first_s"] = self.save(values, "tmpfs")["tmpfs_s"]
-        if not self.nvrx:
+        if not self.only_async:
             found |= in_both_places(partial(self.save, values), self.options)
 
         with measure.memory_peaks(found if first else {}, "async"):
@@ -143,8 +145,9 @@ def contend(name, options, rank):
             found["tmpfs_s"] = Megatron(name, options).save(values, "tmpfs")["tmpfs_s"]
         return {name: {"large": found}}
     results, megatron = defaultdict(dict), Megatron(name, options)
-    for shape in measure.SHAPES:
-        megatron.shape = shape
+    for shape in measure.SHAPES[: 1 if name == "dcp" else None]:
+        # The disk is the limit for any shape, and takes most of the time.
+        megatron.shape, options["places"] = shape, ["tmpfs", "disk"][: 1 + (shape == "large")]
         values = measure.tensors(shape, options["scale"])
         size = {"bytes": sum(value.nbytes for value in values.values()), "tensors": len(values)}
         other = {"dcp": torch_dcp, "limit": limits}.get(name)
@@ -159,7 +162,9 @@ if __name__ == "__main__":
     options = json.loads(sys.argv[1])
     Job(1).run(lambda _: measure.touch_memory(20e9 * options["scale"]))
     for name in sys.argv[2:]:
-        job = Job(1, name in ("patched", "tenfold"), measure.BACKEND, deadline=900)
+        budget = {"NEMO_CKPT_FIX_GPU_SNAPSHOT_MB": 8192 * (name == "gpu snapshot")}
+        patched = name in ("patched", "gpu snapshot", "tenfold")
+        job = Job(1, patched, measure.BACKEND, budget, deadline=900)
         (outcome,) = job.run(partial(contend, name, options))
         assert outcome.kind == "returned", f"{name}: {outcome}\n{outcome.log}"
         print("RESULT", json.dumps(outcome.value), flush=True)

@@ -69,6 +69,7 @@ class Settings:
     threads: int | None = _setting(None, _number(int, 1), local=True)
     files: int | None = _setting(None, _number(int, 1), local=True)
     staging_mb: int = _setting(256, _number(int, 16), local=True)
+    gpu_snapshot_mb: int = _setting(0, _number(int, 0), local=True)
     keep_mb: int | None = _setting(None, _number(int, 0), local=True)
 
     def pause(self, retry: int) -> float:

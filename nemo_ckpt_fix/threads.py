@@ -3,8 +3,8 @@
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -56,3 +56,29 @@ def within(seconds: float, call: Callable[[], T]) -> T:
     except Empty:
         raise TimeoutError(f"no answer in {seconds:g} s") from None
     return result
+
+
+@contextmanager
+def pool(size: int, name: str) -> Iterator[Callable[[Callable[[], object]], Outcome]]:
+    """Yields a function that submits a call. Unlike an executor, it never waits for a stuck one."""
+    calls: SimpleQueue[Any] = SimpleQueue()
+
+    def serve() -> None:
+        while call := calls.get():
+            deliver(*call)
+
+    def submit(call: Callable[[], object]) -> Outcome:
+        outcome = Outcome()
+        if started:
+            calls.put((outcome, call))
+        else:
+            deliver(outcome, call)
+        return outcome
+
+    try:
+        # All before any work: on busy cores, starting a thread takes a millisecond.
+        started = [thread for _ in range(size) if (thread := try_to_start(serve, name))]
+        yield submit
+    finally:
+        for _ in range(size):
+            calls.put(None)

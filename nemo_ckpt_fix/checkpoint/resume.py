@@ -166,9 +166,8 @@ def _mend(run: Path, attempt: Attempt) -> int | None:
     if unclean := [each for each in found if not each.clean]:
         number = trackers.pointer(found)
         steps = runs.up_to(run, number)
-        named = next(
-            (s for s in steps if s.number == number or (number is None and _is_sound(s))), None
-        )
+        sound = (s for s in steps if not objection(s, s.framework.parts))
+        named = next(sound if number is None else (s for s in steps if s.number == number), None)
         step = named.number if named else number
         if step is None:
             raise CheckpointError(
@@ -187,13 +186,12 @@ def _mend(run: Path, attempt: Attempt) -> int | None:
     return agreed
 
 
-def _is_sound(step: Step) -> bool:
-    commit.settle(step.path)
-    return runs.glance(step) is None and not runs.missing_parts(step)
-
-
-def _against(step: Step, needed: tuple[str, ...], in_place_of_another: bool) -> Problem | None:
-    absent = runs.missing_parts(step, in_place_of_another=in_place_of_another) if needed else []
+def objection(
+    step: Step, needed: Collection[str] = (), *, stand_in: bool = False, defer: bool = False
+) -> Problem | None:
+    """What is known against a step without reading its data."""
+    commit.settle(runs.weights(step.path), defer=defer)
+    absent = runs.missing_parts(step, in_place_of_another=stand_in) if needed else []
     lacking = (Problem(part, None, MISSING) for part in absent if part in needed)
     return known_damage(step.path) or runs.glance(step) or next(lacking, None)
 
@@ -210,8 +208,7 @@ def _first_sound(
         if not steps or steps[0].number != pointer or not runs.has_weights(steps[0]):
             steps, chosen = [], pointer
         for step in steps:
-            commit.settle(step.path)
-            looks = (_against(step, needed, bool(skipped)) for _ in range(2))
+            looks = (objection(step, needed, stand_in=bool(skipped)) for _ in range(2))
             if not (problem := next(looks) and next(looks)):
                 chosen = step.number
                 break

@@ -255,7 +255,8 @@ class Transaction:
         Each rank looks at its own files: it sees their true sizes, and has few.
         """
         needed: dict[int, dict[str, int]] = {}
-        for name, size in index.file_sizes(stage.folder).items() if self._leads else ():
+        sizes = index.file_sizes(stage.folder, just_written=True) if self._leads else {}
+        for name, size in sizes.items():
             needed.setdefault(layout.writer_of(name) % attempt.root.size, {})[name] = size
 
         def split(by_rank: dict[int, Any], ranks: range) -> dict[int, Any]:

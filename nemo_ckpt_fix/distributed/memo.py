@@ -38,7 +38,8 @@ def recall(attempt: Attempt, channel: Channel, step: str, signature: object) -> 
     shared, fresh = attempt.round(
         step, (own, uuid.uuid4().hex), lambda a, b: (a[0] & b[0], a[1]), channel=channel
     )
-    entry = next((e for e in entries if e.name == min(shared, default="")), Entry(fresh, signature))
+    entry = next((e for e in entries if e.name == min(shared, default="")), None)
+    entry = entry or Entry(fresh, signature if _is_immutable(signature) else None)
     entries[:] = [entry, *(each for each in entries if each is not entry)][:_MOST_ENTRIES]
     return entry
 
@@ -46,4 +47,12 @@ def recall(attempt: Attempt, channel: Channel, step: str, signature: object) -> 
 def _same(first: object, second: object) -> bool:
     with suppress(Exception):  # Tensors and arrays refuse to say.
         return first == second
+    return False
+
+
+def _is_immutable(signature: object) -> bool:
+    """Anything else could be changed in place, and would still equal itself."""
+    with suppress(TypeError):
+        hash(signature)
+        return True
     return False

@@ -68,7 +68,7 @@ def _framework(
             "shutil?": "Shutil",
             **saving,
         }),
-        Patch(_RESUME, config_module, f"{_TRAINING}.upkeep", "config_gate", {
+        Patch(_RESUME, config_module, f"{_TRAINING}.upkeep", None, {
             f"{config_class}.to_yaml?": "to_yaml",
         }),
     ]  # fmt: skip
@@ -127,10 +127,10 @@ PATCHES = (
         "mcore_to_pyt_state_dict": "mcore_to_pyt_state_dict",
         "MCoreSavePlanner.create_global_plan": "create_global_plan",
     }),
-    Patch(_REUSE, f"{_MCORE}.validation", f"{_ADAPTERS}.reuse", "no_gate", {
+    Patch(_REUSE, f"{_MCORE}.validation", f"{_ADAPTERS}.reuse", None, {
         "determine_global_metadata?": "determine_global_metadata",
     }),
-    Patch(_REUSE, f"{_MCORE}.strategies.fully_parallel", f"{_ADAPTERS}.reuse", "no_gate", {
+    Patch(_REUSE, f"{_MCORE}.strategies.fully_parallel", f"{_ADAPTERS}.reuse", None, {
         "determine_main_replica_uniform_distribution?": "determine_distribution",
     }),
     _host_torch(f"{_MCORE}.serialization", "DurableSave"),

@@ -47,10 +47,10 @@ def read(folder: Path) -> Iterator[Entry]:
         )  # fmt: skip
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
+def file_sizes(folder: Path, *, just_written: bool = False) -> dict[str, int]:
     """The least size that each file must have for every record to lie within it."""
     sizes: dict[str, int] = {}
-    for key, _, chunk, place in _records(_load(folder)):
+    for key, _, chunk, place in _records(_load(folder, just_written)):
         if place is None:
             raise ValueError(
                 f"the index lists {key!r}, but no file holds its part at"
@@ -97,9 +97,9 @@ def _is_tiled(key: str, tensor: Any) -> bool:
     return volume == math.prod(tensor.size)
 
 
-def _load(folder: Path) -> Any:
+def _load(folder: Path, just_written: bool = False) -> Any:
     with open(folder / INDEX, "rb") as stream:
-        return unpickler.load(stream, index_classes.lookup)
+        return unpickler.load(stream, index_classes.lookup, just_written=just_written)
 
 
 def _records(index: Any) -> Iterator[tuple[str, Any, Any, Any]]:

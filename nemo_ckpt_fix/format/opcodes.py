@@ -29,13 +29,13 @@ def _harmless() -> re.Pattern[bytes]:
             size = each.arg.n if each.arg else 0
             codes[size] = codes.get(size, b"") + re.escape(code)
     short = b"|".join(re.escape(bytes([size])) + b".{%d}" % size for size in range(256))
-    forms = [b"[%s].{%d}" % (found, size) for size, found in sorted(codes.items()) if size >= 0]
+    forms = [b"[%s].{%d}" % (found, size) for size, found in sorted(codes.items()) if size > 0]
     forms += [
         b"[%s](?:%s)" % (codes[pickletools.TAKEN_FROM_ARGUMENT1], short),
         b"[%s][^\n]*\n" % codes[pickletools.UP_TO_NEWLINE],
         b"[ci][^\n]*\n[^\n]*\n|r..\0\0|p[0-9]{1,5}\n",
     ]
-    return re.compile(b"(?:%s)*" % b"|".join(forms), re.DOTALL)
+    return re.compile(b"(?:[%s]*(?:%s))*[%s]*" % (codes[0], b"|".join(forms), codes[0]), re.DOTALL)
 
 
 def check(stream: IO[bytes]) -> None:

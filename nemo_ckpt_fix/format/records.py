@@ -40,6 +40,11 @@ class Framing(NamedTuple):
         return crc.to_bytes(4, "little").join(self.tail)
 
 
+@functools.lru_cache(maxsize=4096)
+def strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def _pickled(dtype: str, shape: tuple[int, ...]) -> bytes:
     def values(*items: object) -> bytes:
         return b"".join(pickle.dumps(item, 2)[2:-1] for item in items)
@@ -47,11 +52,10 @@ def _pickled(dtype: str, shape: tuple[int, ...]) -> bytes:
     def as_tuple(body: bytes) -> bytes:
         return pickle.MARK + body + pickle.TUPLE
 
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     kind = pickle.GLOBAL + f"torch\n{DTYPES[dtype][0]}Storage\n".encode()
     storage = as_tuple(values("storage") + kind + values("0", "cpu", math.prod(shape)))
     hooks = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = storage + pickle.BINPERSID + values(0, tuple(shape), tuple(strides), False) + hooks
+    arguments = storage + pickle.BINPERSID + values(0, tuple(shape), strides(shape), False) + hooks
     rebuild = pickle.GLOBAL + b"torch._utils\n_rebuild_tensor_v2\n"
     return pickle.PROTO + b"\x02" + rebuild + as_tuple(arguments) + pickle.REDUCE + pickle.STOP
 

@@ -62,6 +62,7 @@ class _Restricted(pickle.Unpickler):
         return identity
 
 
-def load(stream: IO[bytes], lookup: Lookup = stub_class) -> Any:
-    opcodes.check(stream)
+def load(stream: IO[bytes], lookup: Lookup = stub_class, *, just_written: bool = False) -> Any:
+    if not just_written:
+        opcodes.check(stream)
     return _Restricted(stream, lookup).load()

@@ -27,7 +27,8 @@ class Patch:
     #: Our module that holds the gate and the wrappers. It is imported only after `module`.
     adapter: str
     #: A function of the upstream module that raises GateError.
-    gate: str
+    #: None if each of the targets is optional.
+    gate: str | None
     #: Attribute of `module` -> wrapper. A final "?" marks one that only some releases have.
     targets: Mapping[str, str]
 
@@ -133,7 +134,8 @@ class Engine:
         self._outcomes[patch] = ""
         try:
             adapter = importlib.import_module(patch.adapter)
-            getattr(adapter, patch.gate)(module)
+            if patch.gate:
+                getattr(adapter, patch.gate)(module)
             self._ledger.replace(list(_targets(patch, module, adapter)))
         except Exception as error:
             why = str(error) if isinstance(error, GateError) else repr(error)

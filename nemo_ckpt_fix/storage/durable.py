@@ -18,6 +18,9 @@ from ..progress import STORAGE
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
+#: In one call to readv() or writev().
+MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
+
 _libc = ctypes.CDLL(None)
 _SYNC_FILE_RANGE_WRITE = 2
 #: From a mount without rename, a bind-mounted file, or a folder that takes no new file.

@@ -7,8 +7,6 @@ from contextlib import suppress
 
 from . import durable
 
-_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
-
 
 class _Descriptor:
     """Closed once the last thread has let go, which one that is stuck in a read never does."""
@@ -32,7 +30,7 @@ class Source:
             left, done = list(views), 0
             try:
                 while left and (
-                    got := os.preadv(descriptor.number, left[:_MOST_BUFFERS], offset + done)
+                    got := os.preadv(descriptor.number, left[: durable.MOST_BUFFERS], offset + done)
                 ):
                     done += got
                     left = durable.after(left, got)

@@ -55,10 +55,12 @@ class Job:
         args = arguments.parse_args()
         args.rank, args.world_size = dist.get_rank(), dist.get_world_size()
         arguments.validate_args(args)
-        if hasattr(checkpointing, "resolve_checkpoint_load_dir"):
+        if hasattr(variables, "get_run_config"):
             config = _module("argument_utils").pretrain_cfg_container_from_args(args)
             variables.set_global_variables(args, config)
-            self.config, self._progress = config.checkpoint, variables.get_train_state()
+            moved = hasattr(checkpointing, "resolve_checkpoint_load_dir")
+            self.config = config.checkpoint if moved else args
+            self._progress = variables.get_train_state() if moved else args
             self._resuming = {"restore_training_state": True}
         else:
             variables.set_global_variables(args)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .buffers import detached
+
 
 class Box(NamedTuple):
     starts: tuple[int, ...]
@@ -41,7 +43,7 @@ class Target:
     def __init__(self, planner: Any, item: Any, dtype: torch.dtype) -> None:
         self._planner, self._item = planner, item
         self._wanted = Box(tuple(item.storage_offsets), tuple(item.lengths))
-        self._tensor = self._into = planner.resolve_tensor(item).detach()
+        self._tensor = self._into = detached(planner.resolve_tensor(item))
         if self._tensor.shape != self._wanted.sizes:
             raise AssertionError(
                 f"{item.storage_index}: the target is {self._tensor.shape}, not {item.lengths}"

@@ -1,7 +1,7 @@
 """Host memory for copies from the GPU: equal slabs, pinned where possible, and a bounded pool."""
 
 import ctypes
-import math
+import functools
 import mmap
 import os
 import threading
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .. import log, settings
+from ..format import records
 from ..settings import MIB
 
 SLAB = 16 * MIB
@@ -29,11 +30,11 @@ class Slab:
             self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
         self.view = memoryview(self._memory)
         self.pinned = False
+        self._typed = functools.cache(self.tensor.view)
 
     def values(self, at: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
         """A tensor of the bytes from `at` on, which has to be a multiple of the dtype's size."""
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-        return self.tensor.view(dtype).as_strided(shape, strides, at // dtype.itemsize)
+        return self._typed(dtype).as_strided(shape, records.strides(shape), at // dtype.itemsize)
 
     def pin(self) -> bool:
         address = self.tensor.data_ptr()
@@ -136,9 +137,15 @@ def mark(gpu: torch.device) -> torch.cuda.Event:
     return event
 
 
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    """Any call into torch hands the GIL over, and most tensors need none."""
+    return tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else tensor.detach()
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor's memory as a flat uint8 view."""
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    flat = tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8)
 
 
 def host_view(tensor: torch.Tensor) -> memoryview:

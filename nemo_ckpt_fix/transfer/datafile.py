@@ -12,8 +12,6 @@ from ..progress import Progress
 from ..storage import durable
 from .segments import Prepared
 
-_MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
-
 
 class Location(NamedTuple):
     """Where an item's record lies."""
@@ -94,6 +92,6 @@ class DataFile:
                 self._stream.write(bytes(part))  # A copy: an upload may outlast our hold on a slab.
             return
         while parts:
-            self.progress.note(sum(map(len, parts[:_MOST_BUFFERS])))
-            written = os.writev(self._stream.fileno(), parts[:_MOST_BUFFERS])
+            self.progress.note(sum(map(len, parts[: durable.MOST_BUFFERS])))
+            written = os.writev(self._stream.fileno(), parts[: durable.MOST_BUFFERS])
             parts = durable.after(parts, written)

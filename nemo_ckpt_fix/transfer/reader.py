@@ -81,9 +81,10 @@ class Reader:
         total, done = sum(record.length for record in wanted), 0
         gpu = torch.cuda.is_initialized() and any(record.is_tensor for record in wanted)
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else None
-        # One more than the threads, for the caller to be copying from.
-        most = min(buffers.thread_count() + 1, settings.current().staging_mb * settings.MIB // SLAB)
+        # Two more than the threads: one to start copies from, and one that the GPU is reading.
+        most = min(buffers.thread_count() + 2, settings.current().staging_mb * settings.MIB // SLAB)
         free = POOL.take(min(most, max(total, 0) // SLAB + 1) if wanted else 0, device)
+        copying: deque[tuple[Slab, list[torch.cuda.Event]]] = deque()
         busy: deque[tuple[Slab, list[_Part], threads.Outcome]] = deque()
 
         def deliver_oldest() -> None:
@@ -94,22 +95,26 @@ class Reader:
                 STORAGE.note(part.length)
                 self._deliver(part, crc, slab)
                 done += part.length
-            while self._gpus:
-                if reading := self._gpus.pop():
-                    buffers.mark(reading).synchronize()
-            free.append(slab)
+            copying.append((slab, [buffers.mark(each) for each in self._gpus if each]))
+            self._gpus.clear()
             self._ticker.tick(done, total)
 
-        for source, parts in self._plan(wanted):
-            if not free:
+        def free_oldest() -> None:
+            while busy and len(copying) < 2:
                 deliver_oldest()
-            slab, outcome = free.pop(), threads.Outcome()
-            fill = functools.partial(self._fill, source, parts, slab)
-            if not threads.try_to_start(functools.partial(threads.deliver, outcome, fill), "read"):
-                threads.deliver(outcome, fill)
-            busy.append((slab, parts, outcome))
-        while busy:
-            deliver_oldest()
+            slab, events = copying.popleft()
+            for event in events:
+                event.synchronize()
+            free.append(slab)
+
+        with threads.pool(min(len(free), buffers.thread_count()), "read") as submit:
+            for source, parts in self._plan(wanted):
+                if not free:
+                    free_oldest()
+                fill = functools.partial(self._fill, source, parts, slab := free.pop())
+                busy.append((slab, parts, submit(fill)))
+            while busy or copying:
+                free_oldest()
         POOL.give(free)  # Not after an error, when a thread or the GPU may still be using them.
 
     def _wait(self, outcome: threads.Outcome) -> Any:

@@ -3,7 +3,8 @@
 import heapq
 import io
 import itertools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ Item = torch.Tensor | bytes
 #: Flat bytes of a plain tensor; or any other tensor, for torch.save; or a finished record; or,
 #: once copied to the host, where in a slab it lies.
 Source = Item | slice
+#: Starts copying tensors into a slab, end to end. They are of these sizes.
+Copy = Callable[[list[Any], list[int], Slab], None]
 
 _DTYPES = {getattr(torch, name): name for name in records.DTYPES}
 _MOST_IN_A_BATCH = 8
@@ -36,7 +39,6 @@ class Piece:
     source: Source
     #: None if the source is, or becomes, a whole record.
     framing: records.Framing | None = None
-    #: Bytes, if it is of a plain tensor.
     size: int = 0
     first: bool = True
     last: bool = True
@@ -62,11 +64,11 @@ class Segment:
     def needs_gpu(self) -> bool:
         return any(getattr(piece.source, "is_cuda", False) for piece in self.pieces)
 
-    def snapshot(self, slab: Slab | None) -> None:
+    def snapshot(self, slab: Slab | None, copy: Copy) -> None:
         """Start copying every value, and drop the tensors. The caller waits for the GPU."""
         plain = [piece for piece in self.pieces if piece.framing]
         if slab:
-            for piece, place in zip(plain, _copy(plain, slab), strict=True):
+            for piece, place in zip(plain, _place(plain, slab, copy), strict=True):
                 piece.source = place
             self.memory = slab.view[: self.size]
         for piece in self.pieces:
@@ -79,7 +81,7 @@ class Segment:
         memory = self.memory
         if self.gpu is not None and not memory:
             assert slab is not None
-            places = iter(_copy([piece for piece in self.pieces if piece.framing], slab))
+            places = iter(_place([each for each in self.pieces if each.framing], slab, copy_now))
             sources = [next(places) if piece.framing else piece.source for piece in self.pieces]
             memory = slab.view
             buffers.mark(self.gpu).synchronize()
@@ -93,12 +95,15 @@ class Segment:
         return {**vars(self), "memory": bytes(self.memory)}
 
 
-def _copy(plain: list[Piece], slab: Slab) -> list[slice]:
-    """Start copying pieces end to end, in one call: each call would have to win the GIL back."""
+def copy_now(sources: list[Any], sizes: list[int], slab: Slab) -> None:
+    """In one call: each call would have to win the GIL back."""
+    torch._foreach_copy_(slab.tensor[: sum(sizes)].split(sizes), sources, non_blocking=True)
+
+
+def _place(plain: list[Piece], slab: Slab, copy: Copy) -> list[slice]:
     sizes = [piece.size for piece in plain]
+    copy([piece.source for piece in plain], sizes, slab)
     ends = list(itertools.accumulate(sizes))
-    sources: Any = [piece.source for piece in plain]
-    torch._foreach_copy_(slab.tensor[: ends[-1]].split(sizes), sources, non_blocking=True)
     return list(map(slice, [0, *ends], ends))
 
 
@@ -112,8 +117,16 @@ def _bytes_of(source: torch.Tensor | bytes, piece: Piece) -> memoryview | bytes:
     return record.getbuffer()
 
 
-def size_of(item: Item) -> int:
-    return len(item) if isinstance(item, bytes) else item.numel() * item.element_size()
+def whole(key: int, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
+    """`shape` is the one to save a tensor with, if not its own."""
+    if isinstance(item, bytes):
+        return Piece(key, item, None, len(item))
+    item = buffers.detached(item)
+    if not is_plain(item):
+        size = item.numel() * item.element_size()
+        return Piece(key, item if shape is None else item.view(shape), None, size)
+    framing = records.framing(_DTYPES[item.dtype], item.shape if shape is None else shape)
+    return Piece(key, buffers.as_bytes(item), framing, item.nbytes)
 
 
 def file_count(nbytes: int, world: int) -> int:
@@ -122,14 +135,14 @@ def file_count(nbytes: int, world: int) -> int:
     return settings.current().files or max(min(most, nbytes // _LEAST_FILE), 1)
 
 
-def partition(items: Sequence[tuple[int, Item]], files: int) -> list[list[tuple[int, Item]]]:
+def partition(pieces: Sequence[Piece], files: int) -> list[list[Piece]]:
     """Even shares, none empty."""
-    shares: list[list[tuple[int, Item]]] = [[] for _ in range(files)]
+    shares: list[list[Piece]] = [[] for _ in range(files)]
     loads = [(0, index) for index in range(files)]
-    for size, key, item in sorted(((size_of(i), k, i) for k, i in items), reverse=True):
+    for piece in sorted(pieces, key=operator.attrgetter("size"), reverse=True):
         load, index = loads[0]
-        shares[index].append((key, item))
-        heapq.heapreplace(loads, (load + size, index))
+        shares[index].append(piece)
+        heapq.heapreplace(loads, (load + piece.size, index))
     return [share for share in shares if share]
 
 
@@ -146,41 +159,28 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def _framing(tensor: torch.Tensor) -> records.Framing:
-    return records.framing(_DTYPES[tensor.dtype], tensor.shape)
-
-
-def cut(items: Sequence[tuple[int, Item]]) -> list[Segment]:
-    segments = [Segment()]
-
-    def with_room(gpu: torch.device | None = None) -> Segment:
-        last = segments[-1]
-        other_gpu = gpu is not None and last.gpu not in (None, gpu)
-        if last.size == SLAB or other_gpu:
-            segments.append(Segment())
-        return segments[-1]
-
-    unusual = []
-    for key, item in items:
-        if isinstance(item, bytes):
-            with_room().pieces.append(Piece(key, item))
+def cut(pieces: Sequence[Piece]) -> list[Segment]:
+    segments, unusual = [last := Segment()], []
+    for piece in pieces:
+        source: Any = piece.source
+        if piece.framing is None:
+            if isinstance(source, bytes):
+                last.pieces.append(piece)
+            else:
+                # A segment each, so that no thread holds more than one serialized tensor.
+                unusual.append(Segment([piece]))
             continue
-        if not is_plain(item):
-            # A segment each, so that no thread holds more than one serialized tensor.
-            unusual.append(Segment([Piece(key, item)]))
-            continue
-        flat, framing = buffers.as_bytes(item), _framing(item)
-        gpu = item.device if item.is_cuda else None
-        start, size = 0, flat.numel()
-        while start < size:
-            segment = with_room(gpu)
-            stop = min(start + SLAB - segment.size, size)
-            part = flat if stop - start == size else flat[start:stop]
-            piece = Piece(key, part, framing, stop - start, start == 0, stop == size)
-            segment.pieces.append(piece)
-            segment.size += piece.size
-            segment.gpu = gpu or segment.gpu
-            start = stop
+        gpu, start = source.device if source.is_cuda else None, 0
+        while start < piece.size:
+            if last.size == SLAB or (gpu and last.gpu and gpu != last.gpu):
+                segments.append(last := Segment())
+            stop, part = min(start + SLAB - last.size, piece.size), piece
+            if stop - start < piece.size:
+                ends = start == 0, stop == piece.size
+                part = Piece(piece.key, source[start:stop], piece.framing, stop - start, *ends)
+            last.pieces.append(part)
+            last.size += part.size
+            last.gpu, start = gpu or last.gpu, stop
     return [segment for segment in segments if segment.pieces] + unusual
 
 

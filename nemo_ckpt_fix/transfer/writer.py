@@ -1,6 +1,7 @@
 """Writes one rank's share of one save, on threads."""
 
 import atexit
+import functools
 import itertools
 import os
 import queue
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .. import settings
+from .. import settings, threads
 from ..errors import NotRetryable, is_transient_io_error
 from ..log import logger, rank
 from ..progress import Ticker
@@ -22,6 +23,7 @@ from ..storage import durable
 from . import buffers
 from .buffers import POOL, Slab
 from .datafile import DataFile, Location
+from .drain import Drain
 from .results import Slot
 from .segments import Segment, batches
 
@@ -53,7 +55,8 @@ class WriteJob:
 
     def _set_up(self) -> None:
         self._slabs: list[Slab] = []
-        self._threads: list[threading.Thread] = []
+        self._drain = Drain(0)
+        self._leader: threading.Thread | None = None
         self._wrapper: threading.Thread | None = None
         self._open: list[DataFile] = []
         self._stopped: BaseException | None = None
@@ -65,6 +68,7 @@ class WriteJob:
         self.ticker = Ticker(f"saving {self.folder!r}: the ranks have written")
 
     def __getstate__(self) -> tuple[Any, ...]:
+        self._drain.finish()
         return self.slot, self.folder, self._files, self._opener
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -72,23 +76,25 @@ class WriteJob:
         self._set_up()
 
     def snapshot(self) -> None:
-        """Copy every value to host memory that only this job can see."""
+        """Copy every value to memory that only this job can see."""
         segments = self._segments()
         gpus = {segment.gpu for segment in segments if segment.gpu}
         _wait_for(gpus)
         slabs = POOL.take(sum(each.size > 0 for each in segments), next(iter(gpus), None))
-        unused = iter(slabs)
+        unused, drain = iter(slabs), Drain(sum(each.gpu is not None for each in segments))
         try:
             for segment in segments:
-                segment.snapshot(next(unused) if segment.size else None)
+                segment.snapshot(next(unused) if segment.size else None, drain.copy)
+            drain.send()
         finally:
             _wait_for(gpus)
-        self._slabs = slabs
+        drain.start()
+        self._slabs, self._drain = slabs, drain
         # In the background, more threads than files would only take cores from training.
         self._thread_count = min(buffers.thread_count(), len(self._files))
 
     def start(self) -> None:
-        if self._threads or self._stopped:
+        if self._leader or self._stopped:
             return
         segments = self._segments()
         gpus = {each.gpu for each in segments if each.gpu and not each.memory}
@@ -98,10 +104,7 @@ class WriteJob:
         self._slabs += ring
         self._progress_at = time.monotonic()
         tasks = self._plan(list(self._files))
-        helpers = [
-            _spawn(self._work, tasks, ring[index] if ring else None) for index in range(1, count)
-        ]
-        self._threads = [*helpers, _spawn(self._lead, tasks, ring[0] if ring else None, helpers)]
+        self._leader = _spawn(self._lead, tasks, ring or [None] * count)
         _running.add(self)
 
     def run_through(self, wrapper: Callable[[], object]) -> None:
@@ -118,7 +121,7 @@ class WriteJob:
     def _awaited(self) -> threading.Thread | None:
         if self._wrapper and self._wrapper is not threading.current_thread():
             return self._wrapper
-        return self._threads[-1] if self._threads else None
+        return self._leader
 
     @property
     def running(self) -> bool:
@@ -162,8 +165,8 @@ class WriteJob:
     def close(self, why: str = "the save was abandoned") -> None:
         """Stop writing, and give up the snapshot. A finished job keeps its result."""
         self.stop(why)
-        if self._threads:
-            self._threads[-1].join(_PATIENCE)
+        if self._leader:
+            self._leader.join(_PATIENCE)
         else:
             self._release()
 
@@ -202,6 +205,7 @@ class WriteJob:
             except IndexError:
                 return
             try:
+                self._drain.finish()
                 if self._gpu is not None and any(each.needs_gpu for each in batch):
                     torch.cuda.set_device(self._gpu)
                 if file.error is None:
@@ -212,15 +216,16 @@ class WriteJob:
                 if not is_transient_io_error(error):
                     self._stop(error)
 
-    def _lead(
-        self, tasks: deque[_Task], slab: Slab | None, helpers: list[threading.Thread]
-    ) -> None:
+    def _lead(self, tasks: deque[_Task], slabs: list[Slab | None]) -> None:
         locations: list[Location] = []
         rewrites = 0
         try:
+            # From here, so that training does not wait for them to start.
+            work = (functools.partial(self._work, tasks, slab) for slab in slabs[1:])
+            helpers = [threads.try_to_start(each, "write") for each in work]
             for retry in itertools.count():
-                self._work(tasks, slab)
-                for helper in helpers:
+                self._work(tasks, slabs[0])
+                for helper in filter(None, helpers):
                     helper.join()
                 failed = [file for file in self._open if file.error]
                 whole = [file for file in self._open if not file.error]

@@ -96,6 +96,8 @@ def test_a_good_resume_reads_its_data_once(folder):
 
 
 def test_only_one_rank_meets_the_damage_in_a_load_without_collectives(folder):
+    if MINOR < 18:
+        pytest.skip("earlier releases always validate")
     zero(step_folder(folder, 20))
     flags = ["--no-ckpt-load-validate-sharding-integrity"]
     assert run(lambda _: Job(folder, *flags).load()) == [10, 10]
@@ -124,7 +126,8 @@ def test_never_past_the_pointer_and_never_from_scratch(folder):
 
 
 def test_arguments_come_from_the_step_that_is_resumed(folder):
-    cut_index(step_folder(folder, 20))
+    common = step_folder(folder, 20) / "common.pt"
+    damage.cut_file(common if common.exists() else common.with_name(".metadata"))
 
     def resume(_):
         job = Job(folder)
@@ -172,8 +175,8 @@ def test_a_tracker_that_is_empty_or_was_edited(folder, text, step):
 
 
 def test_small_files_that_are_damaged(folder):
-    if not (folder / trackers.STATE).exists():
-        pytest.skip("this release keeps no train state")
+    if not hasattr(checkpointing, "read_train_state"):
+        pytest.skip("this release reads no train state")
     (folder / trackers.STATE).write_bytes(b"")
     assert "Unable to load train state" in on_stock_resumes(folder)
     assert run(lambda _: Job(folder).load()) == [20, 20]
@@ -245,7 +248,8 @@ def test_the_catalog_names_what_this_release_has():
         for name in each.targets
         if not hasattr(checkpointing, name.rstrip("?"))
     }
-    assert absent <= {"open_file?", *["_resolve_load_iteration?"] * (MINOR < 21)}
+    later = {"_resolve_load_iteration?": 21, "maybe_msc?": 19}
+    assert absent <= {"open_file?", *(name for name, since in later.items() if since > MINOR)}
 
 
 def test_the_demos_last_scene():

@@ -95,7 +95,9 @@ def test_a_stand_in_for_a_process_group(tmp_path):
         saving = parallel.FullyParallelSaveStrategyWrapper(mcore.strategy(), group)
         save(mcore.replicated(3), path, sharded_strategy=saving)
         base = dc.strategies.torch.TorchDistLoadShardedStrategy()
-        loading = parallel.FullyParallelLoadStrategyWrapper(base, group, exchange_algo="broadcast")
+        # Stock 0.7 never waits for its broadcasts.
+        algorithm = "broadcast" if MINOR > 7 else "gather_object"
+        loading = parallel.FullyParallelLoadStrategyWrapper(base, group, exchange_algo=algorithm)
         own_group = {"process_group": group} if MINOR >= 21 else {}
         loaded = dc.load(mcore.replicated(0), str(path), loading, **own_group)
         return all(torch.equal(loaded[key], each.data) for key, each in mcore.replicated(3).items())

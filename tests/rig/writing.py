@@ -5,7 +5,7 @@ from nemo_ckpt_fix.transfer.writer import WriteJob, open_new
 
 
 def job_of(folder, items, files=1):
-    shares = segments.partition(list(enumerate(items)), files)
+    shares = segments.partition([segments.whole(*each) for each in enumerate(items)], files)
     named = {f"{index}.distcp": segments.cut(share) for index, share in enumerate(shares)}
     return WriteJob(str(folder), named, open_new)
 

@@ -44,4 +44,5 @@ def test_a_layer_imports_none_above_it(layer):
 def test_a_patch_names_a_gate_and_wrappers_that_exist(patch):
     adapter = importlib.import_module(patch.adapter)
     assert patch.fix in catalog.FIXES
-    assert all(callable(getattr(adapter, name)) for name in (patch.gate, *patch.targets.values()))
+    names = filter(None, (patch.gate, *patch.targets.values()))
+    assert all(callable(getattr(adapter, name)) for name in names)

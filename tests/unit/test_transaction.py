@@ -41,7 +41,9 @@ def start(path, value, blocking=True, seen=None):
 
     def upstream(own, attempt):
         rank = attempt.root.rank
-        shard = {f"__{rank}_0.distcp": segments.cut([(0, torch.tensor(value + rank))])}
+        shard = {
+            f"__{rank}_0.distcp": segments.cut([segments.whole(0, torch.tensor(value + rank))])
+        }
         own.plan(WriteJob(str(own.folder), shard, open_new))
         if blocking:
             own.write(attempt)

@@ -74,12 +74,17 @@ def restorer(state: Any) -> Callable[[], None]:
     return restore
 
 
-def tensor_keys(state: Any) -> set[str]:
+def leaves(state: Any) -> Any:
     from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+    return nested_values(state)
+
+
+def tensor_keys(state: Any) -> set[str]:
     from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 
     kinds = ShardedTensor, ShardedTensorFactory
-    return {each.key for each in nested_values(state) if isinstance(each, kinds)}
+    return {each.key for each in leaves(state) if isinstance(each, kinds)}
 
 
 def plan_and_planner(plan: Any, planner: Any) -> tuple[Any, Any]:

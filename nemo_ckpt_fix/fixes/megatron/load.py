@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ...checkpoint import resume
+from ...checkpoint.calls import collector_paused
 from ...checkpoint.load import Fingerprint, Load, current, read_alone
 from ...distributed.attempt import Attempt
 from ...distributed.lockstep import ALONE
@@ -45,6 +46,7 @@ def read(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     return Load(path, calls.own_errors()).alone(once)
 
 
+@collector_paused()
 def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments
     path, strategy = given["checkpoint_dir"], given["sharded_strategy"]

@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from ...distributed.attempt import Attempt
-from .calls import layers
+from .calls import layers, leaves
 
 _CACHES = {
     "cached_central_plan": None,
@@ -81,11 +81,10 @@ def _is_stale(layer: Any, structure: object) -> bool:
 
 
 def _structure(state: Any) -> list[tuple[Any, ...]]:
-    from megatron.core.dist_checkpointing.dict_utils import nested_values
     from megatron.core.dist_checkpointing.mapping import ShardedBase, ShardedTensorFactory
 
     found = []
-    for value in nested_values(state):
+    for value in leaves(state):
         if isinstance(value, ShardedTensorFactory):
             found += _structure([value.build()])
         elif isinstance(value, ShardedBase):

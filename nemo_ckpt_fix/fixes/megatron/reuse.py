@@ -21,7 +21,11 @@ from ...distributed import attempt as attempts
 from ...distributed import memo
 from ...errors import Retryable
 from ...patching import gates
-from ...transfer.segments import is_plain
+from ...transfer.segments import Item, is_plain
+from . import calls
+
+#: A WriteItem, its data, and the shape to save that with if not its own.
+Resolved = tuple[Any, Item, torch.Size | None]
 
 
 @dataclass
@@ -40,10 +44,13 @@ class _Planning:
     allowed: bool
     entry: memo.Entry | None = None
     plan: _Plan = field(default_factory=_Plan)
-    reusing: bool = False
     #: Each key's tensors, as the caller gave them.
     data: dict[str, list[Any]] = field(default_factory=dict)
     reached_writer: bool = False
+
+    @property
+    def reusing(self) -> bool:
+        return self.entry is not None and self.entry.value is not None
 
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
@@ -55,26 +62,18 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(module.MCoreSavePlanner), "create_global_plan", "MCoreSavePlanner")
 
 
-def no_gate(module: ModuleType) -> None:
-    """Each of the module's targets is optional."""
-
-
-def _describe(shards: Iterable[Any], *, with_data: bool = False) -> list[Any] | None:
-    """All but the values. None if any of it could be changed in place behind our back."""
+def _describe(shards: Iterable[Any], *, with_data: bool = False) -> tuple[Any, ...]:
+    """All but the values."""
     found = []
     for shard in shards:
-        fields = vars(shard).copy()
-        data, span = fields.pop("data", None), fields.pop("flattened_range", None)
+        fields = shard.__dict__.copy()
+        data, fields["data"] = fields.get("data"), type(shard)
         if with_data and type(data) in _PLAIN and data.layout is torch.strided:
-            data = data.dtype, data.shape, data.is_contiguous()
-        else:
-            data = None
-        found.append((type(shard), data, span and (span.start, span.stop), *fields.values()))
-    try:
-        hash(tuple(found))
-    except TypeError:
-        return None
-    return found
+            fields["data"] = type(shard), data.dtype, data.shape, data.is_contiguous()
+        if span := fields.get("flattened_range"):
+            fields["flattened_range"] = span.start, span.stop
+        found.append(tuple(fields.values()))
+    return tuple(found)
 
 
 def _recall(step: str, signature: object, group: Any = None) -> memo.Entry | None:
@@ -86,16 +85,12 @@ def _recall(step: str, signature: object, group: Any = None) -> memo.Entry | Non
     return memo.recall(attempt, channel, step, signature) if channel else None
 
 
-def _shards_of(state: Any) -> list[Any]:
-    return list(sys.modules["megatron.core.dist_checkpointing.dict_utils"].nested_values(state))
-
-
 def determine_global_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """In a save its result is only validated, and what was valid is valid again."""
     state, group = _state_and_group(*args, **kwargs)
     save = transaction.current()
     entry = save and _recall(
-        f"validation {len(save.once_planned)}", _describe(_shards_of(state)), group
+        f"validation {len(save.once_planned)}", _describe(calls.leaves(state)), group
     )
     if not (save and entry):
         return wrapped(*args, **kwargs)
@@ -114,7 +109,7 @@ def determine_distribution(wrapped: Any, instance: None, args: Any, kwargs: Any)
     state, group, *options = gates.bind(wrapped, args, kwargs).arguments.values()
     if transaction.current() is None or any(options):
         return wrapped(*args, **kwargs)
-    entry = _recall("distribution", _describe(_shards_of(state)), group)
+    entry = _recall("distribution", _describe(calls.leaves(state)), group)
     if entry is None:
         return wrapped(*args, **kwargs)
     entry.value = entry.value or [wrapped(*args, **kwargs)]
@@ -151,11 +146,11 @@ def mcore_to_pyt_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any
     allowed = planning.allowed and gates.is_defined_in(wrapped, module)
     flat = (shard for each in state.values() for shard in each)
     shards = _describe(flat, with_data=True) if allowed else None
-    planning.entry = _recall("plan", None if shards is None else (list(state), shards))
+    planning.entry = _recall("plan", None if shards is None else (tuple(state), shards))
     if planning.entry:
         planning.data = {key: [shard.data for shard in each] for key, each in state.items()}
-        if planning.entry.value:
-            planning.plan, planning.reusing = planning.entry.value, True
+        if planning.reusing:
+            planning.plan = planning.entry.value
             held_back = planning.plan.items
             call.arguments["state_dict"] = {k: v for k, v in state.items() if k not in held_back}
     return wrapped(*call.args, **call.kwargs)
@@ -175,7 +170,7 @@ def create_global_plan(wrapped: Any, planner: Any, args: Any, kwargs: Any) -> An
     return plans, index
 
 
-def complete(resolved: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+def complete(resolved: list[Resolved]) -> list[Resolved]:
     """For the writer: its WriteItems and their data, and those that upstream has not seen."""
     planning = _planning.get()
     if planning is None or planning.entry is None or planning.reached_writer:
@@ -185,14 +180,14 @@ def complete(resolved: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
         planning.plan.items = _learn(planning.data, resolved)
         return resolved
     return resolved + [
-        (item, data.detach() if data.shape == shape else data.detach().view(shape))
+        (item, data, shape)
         for key, items in planning.plan.items.items()
         for (item, shape), data in zip(items, planning.data[key], strict=True)
     ]
 
 
 def _learn(
-    given: dict[str, list[Any]], resolved: list[tuple[Any, Any]]
+    given: dict[str, list[Any]], resolved: list[Resolved]
 ) -> dict[str, list[tuple[Any, torch.Size]]]:
     """The keys for which upstream writes each shard's own memory, as it lies, exactly once."""
 
@@ -202,11 +197,11 @@ def _learn(
 
     written = {
         place(item.index.fqn, data): (item, data.shape)
-        for item, data in resolved
+        for item, data, _ in resolved
         if isinstance(data, torch.Tensor)
     }
     written.pop(None, None)
-    counts = Counter(item.index.fqn for item, _ in resolved)
+    counts = Counter(item.index.fqn for item, _, _ in resolved)
     found = {}
     for key, shards in given.items():
         places = [place(key, data) for data in shards]

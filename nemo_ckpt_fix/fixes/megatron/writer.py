@@ -63,7 +63,7 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
 
 def plan_job(folder: Any, writer: Any, plan: Any, planner: Any) -> tuple[WriteJob, list[Any]]:
     """A job, and its items' names in the index. It joins the transaction, if there is one."""
-    resolved = reuse.complete([(item, _resolve(planner, item)) for item in plan.items])
+    resolved = reuse.complete([(item, _resolve(planner, item), None) for item in plan.items])
     transaction = writing_to(folder)
     if transaction and transaction.state is not State.OPEN:
         transaction = None
@@ -73,7 +73,7 @@ def plan_job(folder: Any, writer: Any, plan: Any, planner: Any) -> tuple[WriteJo
     job = WriteJob(str(folder), _files(writer, plan.storage_data.prefix, resolved), opener)
     if transaction:
         transaction.plan(job)
-    return job, [item.index for item, _ in resolved]
+    return job, [item.index for item, _, _ in resolved]
 
 
 def _resolve(planner: Any, item: Any) -> segments.Item:
@@ -82,19 +82,19 @@ def _resolve(planner: Any, item: Any) -> segments.Item:
 
 
 def _files(
-    writer: Any, stem: str, resolved: list[tuple[Any, segments.Item]]
+    writer: Any, stem: str, resolved: list[reuse.Resolved]
 ) -> dict[str, list[segments.Segment]]:
     hint = getattr(writer, "separation_hint", None)
-    by_prefix: dict[str, list[tuple[int, segments.Item]]] = {}
-    for key, (item, data) in enumerate(resolved):
+    by_prefix: dict[str, list[segments.Piece]] = {}
+    for key, (item, data, shape) in enumerate(resolved):
         # Callers remove the hinted tensors later by deleting the files that start with the hint.
         prefix = hint if hint and item.index.fqn.startswith(hint) else ""
-        by_prefix.setdefault(prefix, []).append((key, data))
+        by_prefix.setdefault(prefix, []).append(segments.whole(key, data, shape))
     files: dict[str, list[segments.Segment]] = {}
     world = dist.get_world_size() if dist.is_initialized() else 1
-    for prefix, items in by_prefix.items():
-        count = segments.file_count(sum(segments.size_of(data) for _, data in items), world)
-        for share in segments.partition(items, count):
+    for prefix, pieces in by_prefix.items():
+        count = segments.file_count(sum(piece.size for piece in pieces), world)
+        for share in segments.partition(pieces, count):
             files[f"{prefix}{stem}{len(files)}.distcp"] = segments.cut(share)
     return files
 

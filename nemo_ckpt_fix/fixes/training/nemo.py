@@ -7,9 +7,7 @@ from typing import Any
 
 from ...checkpoint import diagnosis, load, resume
 from ...patching import gates
-from ...storage import commit, notes, runs
-from ...storage.runs import Step
-from ...storage.verify import Problem
+from ...storage import notes, runs
 
 _reported: set[Path] = set()
 
@@ -36,7 +34,7 @@ def find_trainer_ckpt_path(wrapped: Any, instance: Any, args: Any, kwargs: Any) 
             or runs.unfinished_mark(step.path).exists()
         ):
             continue
-        if problem := _against(step):
+        if problem := resume.objection(step, defer=True):
             skipped.append((step, problem))
             continue
         load.watched.add(os.path.realpath(runs.weights(step.path)))
@@ -45,8 +43,3 @@ def find_trainer_ckpt_path(wrapped: Any, instance: Any, args: Any, kwargs: Any) 
             resume.report_fallback(skipped, step.number, step.path.parent)
         return step.path
     raise diagnosis.nothing_whole(skipped, ())
-
-
-def _against(step: Step) -> Problem | None:
-    commit.settle(runs.weights(step.path), defer=True)
-    return runs.glance(step)

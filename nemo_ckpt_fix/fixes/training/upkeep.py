@@ -26,10 +26,6 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(module), "save_checkpoint", module.__name__)
 
 
-def config_gate(module: ModuleType) -> None:
-    """Its one target is optional."""
-
-
 def save_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     global _write_config
     given = gates.bind(wrapped, args, kwargs).arguments
