@@ -9,6 +9,7 @@ import json
 import os
 import sys
 import tempfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 from measure import DEVICE, medians, scratch, sharded, timed
 
+from nemo_ckpt_fix.storage.verify import verify
 from nemo_ckpt_fix.testing import shims
 from nemo_ckpt_fix.testing.ranks import Job
 from nemo_ckpt_fix.transfer import buffers
@@ -25,6 +27,8 @@ from nemo_ckpt_fix.transfer import buffers
 dc = shims.import_megatron()
 if not measure.GPU:
     shims.without_gpu()
+
+import phases  # noqa: E402
 
 FILES = 8
 
@@ -63,20 +67,33 @@ def by_runai_model_streamer(files, into):
             into[key].copy_(value)
 
 
-def by_raw_reads(files, _):
-    def read(file):
-        block = bytearray(buffers.SLAB)
-        with open(file, "rb", buffering=0) as stream:
-            while stream.readinto(block):
-                pass
+def by_raw_reads(files, _, check=len):
+    """As many threads as ours, each with its own stretch of the data."""
+    spans = [(file, at) for file in files for at in range(0, os.path.getsize(file), buffers.SLAB)]
+    count = buffers.thread_count()
 
-    with ThreadPoolExecutor(len(files)) as pool:
-        list(pool.map(read, files))
+    def read(index):
+        block = bytearray(buffers.SLAB)
+        for file, at in spans[index * len(spans) // count : (index + 1) * len(spans) // count]:
+            with open(file, "rb", buffering=0) as stream:
+                check(memoryview(block)[: os.preadv(stream.fileno(), [block], at)])
+
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(read, range(count)))
+
+
+def by_verify(files, _):
+    assert verify(Path(files[0]).parent).ok
 
 
 PEERS = {
     "safetensors": by_safetensors, "fastsafetensors": by_fastsafetensors,
-    "runai_model_streamer": by_runai_model_streamer, "raw reads": by_raw_reads,
+    "runai_model_streamer": by_runai_model_streamer,
+}  # fmt: skip
+#: These read our files, and fill no tensor.
+READERS = {
+    "raw reads": by_raw_reads, "raw reads with CRC": partial(by_raw_reads, check=zlib.crc32),
+    "verify": by_verify,
 }  # fmt: skip
 
 
@@ -97,23 +114,27 @@ def evict(folder):
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def sum_each(values):
+    return torch.stack([value.sum() for value in values.values()])
+
+
 def contend(name, folder, shape, scale, cold, options, rank):
     into, found = measure.tensors(shape, scale), {}
-    sums = [value.sum() for value in into.values()]
-    files = sorted(
-        map(str, Path(folder).glob("*.distcp" if name == "raw reads" else "*.safetensors"))
-    )
+    sums = sum_each(into)
+    files = sorted(map(str, Path(folder).glob("*.distcp" if name in READERS else "*.safetensors")))
 
     def once():
         torch._foreach_zero_(list(into.values()))
-        load = (
-            partial(PEERS[name], files, into) if name in PEERS else by_megatron(folder, into, shape)
-        )
+        other = (PEERS | READERS).get(name)
+        load = partial(other, files, into) if other else by_megatron(folder, into, shape)
         if cold:
             evict(folder)
-        seconds = timed(lambda: (load(), measure.settle()))
-        assert name == "raw reads" or sums == [value.sum() for value in into.values()]
-        return {"cold_s" if cold else "load_s": seconds}
+        with phases.clocked() as spent:
+            seconds = timed(lambda: (load(), measure.settle()))
+        assert name in READERS or torch.equal(sums, sum_each(into))
+        if cold:
+            return {"cold_s": seconds}
+        return {"load_s": seconds} | ({"planning_s": seconds - spent["read"]} if spent else {})
 
     with measure.memory_peaks({} if cold else found, "load"):
         first = once()
@@ -151,9 +172,9 @@ def main(options):
         found, scale = {}, options["scale"]
         for place, cold in (("tmpfs", False), ("disk", True))[: 1 + (shape == "large")]:
             with scratch(options[place]) as folder:
-                own = peers if shape != "stacked" else []
+                own = [] if cold or shape == "stacked" else peers
                 size = on_ranks(write, folder, shape, scale, own)
-                for name in ("patched", "stock", *own, "raw reads"):
+                for name in ("patched", "stock", *own, *READERS):
                     arguments = name, folder, shape, scale, cold, options
                     figures = on_ranks(contend, *arguments, patched=name == "patched")
                     found[name] = found.get(name, size) | figures

@@ -1,4 +1,4 @@
-"""Where the time of a patched save goes."""
+"""Where the time of a patched save or load goes."""
 
 import time
 from collections import Counter
@@ -8,6 +8,7 @@ from unittest import mock
 from nemo_ckpt_fix.checkpoint import writers
 from nemo_ckpt_fix.checkpoint.transaction import Transaction
 from nemo_ckpt_fix.fixes.megatron import calls, writer
+from nemo_ckpt_fix.transfer.reader import Reader
 from nemo_ckpt_fix.transfer.writer import WriteJob
 
 #: Our parts of a save. None of them calls another, and the rest of the time is upstream's.
@@ -35,7 +36,7 @@ def clocked():
         return call
 
     with ExitStack() as stack:
-        for phase, places in OURS.items():
+        for phase, places in (OURS | {"read": [(Reader, "read")]}).items():
             for owner, name in places:
                 timed = clock(phase, getattr(owner, name))
                 stack.enter_context(mock.patch.object(owner, name, timed))

@@ -67,7 +67,8 @@ def _saves(results, shape):
 
 def _loads(shape, found):
     columns = {
-        "load_s": "From memory (s)", "cold_s": "From a cold disk (s)",
+        "load_s": "From memory (s)", "planning_s": "Of that, not reading (s)",
+        "cold_s": "From a cold disk (s)",
         "load_host_mib": "Host memory (MiB)",
         "four_save_s": "Four ranks save (s)", "four_load_s": "Four ranks load (s)",
     }  # fmt: skip
@@ -125,7 +126,9 @@ def _bars(axis, found, column, title):
     speeds = {
         k: v["bytes"] / v[column] / 1e9 for k, v in found.items() if {"bytes", column} <= set(v)
     }
-    speeds.pop("tenfold", None)
+    speeds = {
+        k: v for k, v in speeds.items() if k not in ("tenfold", "verify") and "ten" not in k.split()
+    }
     colours = [
         {"pat": "#1f6feb", "lim": "#d0d7de", "raw": "#d0d7de"}.get(k[:3], "#8c959f") for k in speeds
     ]

@@ -20,7 +20,7 @@ OURS = ["patched", *["gpu snapshot"] * GPU]
 #: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
 PARTS = {
     "0.16": ("0.16", "saves.py", [*OURS, "limit", "stock", "dcp", "tenfold"]),
-    "0.21": ("0.21", "saves.py", [*OURS, "stock", *["nvrx"] * GPU]),
+    "0.21": ("0.21", "saves.py", [*OURS, *["nvrx"] * GPU, "stock"]),
     "loads": ("0.16", "loads.py", []),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),

@@ -6,7 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -18,7 +18,7 @@ from .buffers import SLAB, Slab
 
 #: A tensor, or a record that is already serialized.
 Item = torch.Tensor | bytes
-#: Flat bytes of a plain tensor; or any other tensor, for torch.save; or a finished record; or,
+#: A plain tensor or some of its bytes; any other tensor, for torch.save; a finished record; or,
 #: once copied to the host, where in a slab it lies.
 Source = Item | slice
 #: Starts copying tensors into a slab, end to end. They are of these sizes.
@@ -64,10 +64,17 @@ class Segment:
     def needs_gpu(self) -> bool:
         return any(getattr(piece.source, "is_cuda", False) for piece in self.pieces)
 
+    def flatten(self) -> None:
+        """Before any copy. A snapshot does it while the copies of earlier segments are running."""
+        for piece in self.pieces:
+            if piece.framing and piece.first and piece.last:
+                piece.source = buffers.as_bytes(cast(torch.Tensor, piece.source))
+
     def snapshot(self, slab: Slab | None, copy: Copy) -> None:
         """Start copying every value, and drop the tensors. The caller waits for the GPU."""
         plain = [piece for piece in self.pieces if piece.framing]
         if slab:
+            self.flatten()
             for piece, place in zip(plain, _place(plain, slab, copy), strict=True):
                 piece.source = place
             self.memory = slab.view[: self.size]
@@ -126,7 +133,7 @@ def whole(key: int, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
         size = item.numel() * item.element_size()
         return Piece(key, item if shape is None else item.view(shape), None, size)
     framing = records.framing(_DTYPES[item.dtype], item.shape if shape is None else shape)
-    return Piece(key, buffers.as_bytes(item), framing, item.nbytes)
+    return Piece(key, item, framing, item.nbytes)
 
 
 def file_count(nbytes: int, world: int) -> int:
@@ -177,6 +184,7 @@ def cut(pieces: Sequence[Piece]) -> list[Segment]:
             stop, part = min(start + SLAB - last.size, piece.size), piece
             if stop - start < piece.size:
                 ends = start == 0, stop == piece.size
+                source = source if start else buffers.as_bytes(source)
                 part = Piece(piece.key, source[start:stop], piece.framing, stop - start, *ends)
             last.pieces.append(part)
             last.size += part.size

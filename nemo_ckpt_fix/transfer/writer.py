@@ -97,7 +97,11 @@ class WriteJob:
         if self._leader or self._stopped:
             return
         segments = self._segments()
-        gpus = {each.gpu for each in segments if each.gpu and not each.memory}
+        gpus = set()
+        for segment in segments:
+            if segment.gpu and not segment.memory:
+                segment.flatten()  # Here, where no thread has to wait for the GIL.
+                gpus.add(segment.gpu)
         _wait_for(gpus)
         count = max(min(self._thread_count, len(segments)), 1)
         ring = POOL.take(count, next(iter(gpus))) if gpus else []
