@@ -7,6 +7,7 @@ pip install safetensors fastsafetensors runai-model-streamer
 import importlib.util
 import json
 import os
+import statistics
 import sys
 import tempfile
 import zlib
@@ -118,28 +119,34 @@ def sum_each(values):
     return torch.stack([value.sum() for value in values.values()])
 
 
-def contend(name, folder, shape, scale, cold, options, rank):
+def time_once(name, folder, shape, into, sums):
+    ending = "*.distcp" if name in READERS else "*.safetensors"
+    files, other = sorted(map(str, Path(folder).glob(ending))), (PEERS | READERS).get(name)
+    torch._foreach_zero_(list(into.values()))
+    load = partial(other, files, into) if other else by_megatron(folder, into, shape)
+    with phases.clocked() as spent:
+        seconds = timed(lambda: (load(), measure.settle()))
+    assert name in READERS or torch.equal(sums, sum_each(into))
+    return {"load_s": seconds} | ({"planning_s": seconds - spent["read"]} if spent else {})
+
+
+def contend(name, folder, shape, scale, options, rank):
     into, found = measure.tensors(shape, scale), {}
-    sums = sum_each(into)
-    files = sorted(map(str, Path(folder).glob("*.distcp" if name in READERS else "*.safetensors")))
-
-    def once():
-        torch._foreach_zero_(list(into.values()))
-        other = (PEERS | READERS).get(name)
-        load = partial(other, files, into) if other else by_megatron(folder, into, shape)
-        if cold:
-            evict(folder)
-        with phases.clocked() as spent:
-            seconds = timed(lambda: (load(), measure.settle()))
-        assert name in READERS or torch.equal(sums, sum_each(into))
-        if cold:
-            return {"cold_s": seconds}
-        return {"load_s": seconds} | ({"planning_s": seconds - spent["read"]} if spent else {})
-
-    with measure.memory_peaks({} if cold else found, "load"):
+    once = partial(time_once, name, folder, shape, into, sum_each(into))
+    with measure.memory_peaks(found, "load"):
         first = once()
-    slow = max(first.values()) > options["patience"]
+    slow = first["load_s"] > options["patience"]
     return found | (first if slow or scale > options["scale"] else medians(once, options))
+
+
+def from_a_cold_disk(names, repeats, folder, scale, rank):
+    """In turns, since a virtual disk's speed depends on what it has just done."""
+    into = measure.tensors("large", scale)
+    sums, times = sum_each(into), {name: [] for name in names}
+    for name in names * repeats:
+        evict(folder)
+        times[name].append(time_once(name, folder, "large", into, sums)["load_s"])
+    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def on_four_ranks(folder, shape, options, rank):
@@ -165,19 +172,27 @@ def on_ranks(function, *arguments, patched=True, world=1):
     return outcome.value
 
 
-def main(options):
+def cold(options):
+    with scratch(options["disk"]) as folder:
+        on_ranks(write, folder, "large", options["scale"], [])
+        rest = folder, options["scale"]
+        found = on_ranks(from_a_cold_disk, ["stock"], 1, *rest, patched=False)
+        names = ["raw reads", "patched", "verify"]
+        found |= on_ranks(from_a_cold_disk, names, options["repeats"], *rest)
+    print("RESULT", json.dumps(found), flush=True)
+
+
+def from_memory(options):
     peers = [name for name in PEERS if importlib.util.find_spec(name)]
     peers = peers if "safetensors" in peers else []
     for shape in measure.SHAPES:
         found, scale = {}, options["scale"]
-        for place, cold in (("tmpfs", False), ("disk", True))[: 1 + (shape == "large")]:
-            with scratch(options[place]) as folder:
-                own = [] if cold or shape == "stacked" else peers
-                size = on_ranks(write, folder, shape, scale, own)
-                for name in ("patched", "stock", *own, *READERS):
-                    arguments = name, folder, shape, scale, cold, options
-                    figures = on_ranks(contend, *arguments, patched=name == "patched")
-                    found[name] = found.get(name, size) | figures
+        with scratch(options["tmpfs"]) as folder:
+            own = peers if shape != "stacked" else []
+            size = on_ranks(write, folder, shape, scale, own)
+            for name in ("patched", "stock", *own, "raw reads", "raw reads with CRC"):
+                arguments = name, folder, shape, scale, options
+                found[name] = size | on_ranks(contend, *arguments, patched=name == "patched")
         for name in ("patched", "stock"):
             with scratch(options["tmpfs"]) as folder:
                 four = on_ranks(
@@ -188,10 +203,10 @@ def main(options):
             with scratch(options["tmpfs"]) as folder:
                 size = on_ranks(write, folder, shape, 10 * scale, [])
                 found["tenfold"] = size | on_ranks(
-                    contend, "patched", folder, shape, 10 * scale, False, options
+                    contend, "patched", folder, shape, 10 * scale, options
                 )
         print("RESULT", json.dumps({shape: found}), flush=True)
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    {"memory": from_memory, "cold": cold}[sys.argv[2]](json.loads(sys.argv[1]))

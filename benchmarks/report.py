@@ -68,7 +68,6 @@ def _saves(results, shape):
 def _loads(shape, found):
     columns = {
         "load_s": "From memory (s)", "planning_s": "Of that, not reading (s)",
-        "cold_s": "From a cold disk (s)",
         "load_host_mib": "Host memory (MiB)",
         "four_save_s": "Four ranks save (s)", "four_load_s": "Four ranks load (s)",
     }  # fmt: skip
@@ -98,6 +97,8 @@ def tables(results):
     parts = [_saves(results, shape) for shape in SHAPES if _contenders(results, shape)]
     parts += _profile(results)
     parts += [_loads(*each) for each in results.get("loads", {}).items()]
+    if cold := results.get("cold"):
+        parts.append(_table(["From a cold disk", *cold], [["Seconds", *cold.values()]]))
     optimizer = dict(results.get("optimizer", {}))
     if guard := optimizer.pop("guard", None):
         parts.append(_table(["all_reduce (us)", "With nccl_guard (us)"], [list(guard.values())]))
@@ -126,9 +127,7 @@ def _bars(axis, found, column, title):
     speeds = {
         k: v["bytes"] / v[column] / 1e9 for k, v in found.items() if {"bytes", column} <= set(v)
     }
-    speeds = {
-        k: v for k, v in speeds.items() if k not in ("tenfold", "verify") and "ten" not in k.split()
-    }
+    speeds = {k: v for k, v in speeds.items() if not k.startswith("ten") and ", ten " not in k}
     colours = [
         {"pat": "#1f6feb", "lim": "#d0d7de", "raw": "#d0d7de"}.get(k[:3], "#8c959f") for k in speeds
     ]

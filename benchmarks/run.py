@@ -21,7 +21,8 @@ OURS = ["patched", *["gpu snapshot"] * GPU]
 PARTS = {
     "0.16": ("0.16", "saves.py", [*OURS, "limit", "stock", "dcp", "tenfold"]),
     "0.21": ("0.21", "saves.py", [*OURS, *["nvrx"] * GPU, "stock"]),
-    "loads": ("0.16", "loads.py", []),
+    "loads": ("0.16", "loads.py", ["memory"]),
+    "cold": ("0.16", "loads.py", ["cold"]),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),
 }

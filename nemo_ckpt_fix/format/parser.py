@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from . import unpickler
-from .records import DTYPES
+from .records import DTYPES, framing
 
 #: Returns that many bytes from that offset, or fewer at the end. Its OSErrors pass through.
 Read = Callable[[int, int], bytes]
@@ -20,6 +20,7 @@ _CHUNK = 4 << 20
 #: Only a zip's directory is read whole. This is room for half a million tensors.
 _MOST_DIRECTORY = 64 << 20
 _MOST_PICKLE = 64 << 10
+_MOST_AXES = 64
 #: How torch.save begins when it is told not to make a zip.
 _LEGACY = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20"
 _STORAGES = {f"torch.{storage}Storage": dtype for dtype, (storage, _) in DTYPES.items()}
@@ -202,6 +203,20 @@ class Record:
                 crc = data[0].CRC if has_crcs else None
                 return Layout(self._bytes(0, start), dtype, tuple(shape), size, crc)
         return None
+
+    def plain(self, dtype: str, shape: tuple[int, ...]) -> Layout | None:
+        """layout(), if it holds such a tensor. One that is framed as ours are is not parsed."""
+        length = self._stream.seek(0, io.SEEK_END)
+        size = math.prod(shape) * DTYPES[dtype][1] if dtype in DTYPES else 0
+        if 0 < size < length and len(shape) <= _MOST_AXES:
+            ours = framing(dtype, shape)
+            if len(ours.head) + size + len(ours.close(0)) == length:
+                tail = self._bytes(len(ours.head) + size, -1)
+                crc = int.from_bytes(tail[4:8], "little")
+                if tail == ours.close(crc) and self._bytes(0, len(ours.head)) == ours.head:
+                    return Layout(ours.head, dtype, shape, size, crc)
+        found = self.layout()
+        return found if found and (found.dtype, found.size) == (dtype, size) else None
 
     def integer(self, key: str) -> int:
         """From a record that holds a dict of one-number tensors."""

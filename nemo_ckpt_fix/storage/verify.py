@@ -1,8 +1,10 @@
 """Is this directory one whole checkpoint? Reads only, in bounded memory, without torch."""
 
 import itertools
+import mmap
 import os
 import threading
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +24,10 @@ _MOST_PROBLEMS = 100
 _THREADS = 16
 #: What one thread takes at a time.
 _BATCH_BYTES = 32 << 20
+_CHUNK = 4 << 20
 
 Progress = Callable[[int, int], None]
+Tick = Callable[[int], None]
 
 
 class Problem(NamedTuple):
@@ -210,15 +214,14 @@ def past_the_end(end: int, size: int) -> str:
     return f"ends at byte {end}, past the end of the file ({size} bytes)"
 
 
-def _check_records(
-    report: Report, batch: list[Entry], quick: bool, tick: Callable[[int], None]
-) -> Report:
+def _check_records(report: Report, batch: list[Entry], quick: bool, tick: Tick) -> Report:
     name = batch[0].file
     try:
         tick(0)
         source = Source(str(report.path / name))
+        buffer = None if quick else memoryview(mmap.mmap(-1, _CHUNK))
         for entry in batch:
-            if problem := _check_record(report, source, entry, quick, tick):
+            if problem := _check_record(report, source, entry, buffer, tick):
                 report.add(name, entry.key, problem)
     except OSError as error:
         report.add_error(name, error)
@@ -226,17 +229,33 @@ def _check_records(
 
 
 def _check_record(
-    report: Report, source: Source, entry: Entry, quick: bool, tick: Callable[[int], None]
+    report: Report, source: Source, entry: Entry, buffer: memoryview | None, tick: Tick
 ) -> str | None:
+    """Without a buffer, all but the data."""
     if entry.opaque or entry.file.endswith(".safetensors"):
         report.note("records in safetensors or a stream extension were not opened")
         return None
     try:
         with parser.Record(source.read, entry.offset, entry.length) as record:
-            if not record.check(tick, skip="data/" if quick else ""):
+            plain = entry.shape is not None and record.plain(entry.dtype, entry.shape)
+            if plain and plain.crc is not None:
+                start = entry.offset + len(plain.head)
+                sound = not buffer or _crc(source, start, plain.size, buffer, tick) == plain.crc
+                return None if sound else parser.WRONG_CRC
+            if not record.check(tick, skip="" if buffer else "data/"):
                 report.note("some records were saved without CRCs, and were not read")
             elif entry.shape is not None:
                 return record.mismatch(entry.dtype, entry.shape)
     except parser.Damage as damage:
         return str(damage)
     return None
+
+
+def _crc(source: Source, start: int, size: int, buffer: memoryview, tick: Tick) -> int:
+    """zipfile would copy every byte while it holds the GIL."""
+    crc = 0
+    for at in range(0, size, len(buffer)):
+        chunk = buffer[: source.fill(start + at, [buffer[: size - at]])]
+        crc = zlib.crc32(chunk, crc)
+        tick(len(chunk))
+    return crc
