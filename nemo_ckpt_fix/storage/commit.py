@@ -78,7 +78,8 @@ def _prepare(stage: Stage, names: set[str]) -> Journal:
         {name: _identity(destination / name) for name in sorted(retiring - {MARKER})},
     )
     _make_newer(stage.new / MARKER, than=destination / MARKER)
-    os.mkdir(stage.old)
+    with suppress(FileExistsError):  # NFS lost the reply to a first try that worked.
+        durable.with_retries(lambda: os.mkdir(stage.old), stage.old)
     durable.write(stage.root / _UNDECIDED, lambda _: None)
     durable.write(stage.root / "draft", lambda stream: stream.write(journal.encode()))
     durable.sync(stage.new)

@@ -192,6 +192,28 @@ def test_storage_fails_once(tmp_path, mode, verb, suffix, error):
 
 
 @modes
+def test_storage_fails_once_at_each_change_that_a_commit_makes(tmp_path, mode):
+    mcore.write_checkpoint(tmp_path, 1)
+
+    def flaky(rank):
+        failed = set()
+
+        def once_each(verb, path):
+            committing = failed or (verb, os.path.basename(path)) == ("mkdir", "old")
+            # A file's failed fsync is another test's, and removing the stage is best effort.
+            if committing and verb in ("mkdir", "create", "rename") and (verb, path) not in failed:
+                failed.add((verb, path))
+                raise faults.os_error("EIO")
+
+        faults.on_storage(tmp_path, once_each)
+        save(state(2), tmp_path, mode)
+        return sorted({verb for verb, _ in failed})
+
+    assert run(flaky) == [["create", "mkdir", "rename"], []]
+    assert reload(tmp_path) == 2
+
+
+@modes
 @pytest.mark.parametrize("replacing", [False, True])
 def test_a_small_file_that_a_failed_sync_lost_is_written_again(tmp_path, mode, replacing):
     """Upstream writes these without syncing them all. A failed fsync drops the unwritten pages."""
