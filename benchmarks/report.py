@@ -43,7 +43,7 @@ def _contenders(results, shape):
 
 def _title(results, shape):
     first = next(iter(_contenders(results, shape).values()))
-    return f"{first['tensors']:,} {shape} tensors, {first['bytes'] / 1e9:.1f} GB"
+    return f"{shape} ({first['tensors']:,} tensors, {first['bytes'] / 1e9:.1f} GB)"
 
 
 def _saves(results, shape):
@@ -77,7 +77,7 @@ def _loads(shape, found):
         f"**{stock[c] / patched[c]:.1f}x**" if c in stock and c[-2:] == "_s" else None
         for c in columns
     ]
-    title = f"Loads of {stock['tensors']:,} {shape} tensors, {stock['bytes'] / 1e9:.1f} GB"
+    title = f"Loads: {shape} ({stock['tensors']:,} tensors, {stock['bytes'] / 1e9:.1f} GB)"
     return _table([title, *columns.values()], [*rows, ["**stock / patched**", *ratios]])
 
 
