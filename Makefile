@@ -14,7 +14,7 @@ DEMO_STACK = 0.19
 SOAK_STACK ?= 0.16
 PROGRAMS ?= 100
 
-.PHONY: demo test unit explore differential lint soak restarts bench matrix nemo platforms
+.PHONY: demo test unit explore differential lint soak restarts bench upstream matrix nemo platforms
 
 demo: $(BASE)
 	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
@@ -41,6 +41,10 @@ soak: $(TOOLS)
 
 restarts: $(TOOLS)
 	@path=$$($(STACKS) 0.21 --install-only) && PYTHONPATH="$$path:tests" OMP_NUM_THREADS=1 $(PY) -W ignore -m rig.restarts $(ARGS)
+
+upstream: $(TOOLS)
+	@for side in stock patched; do PYTHONPATH="$$PWD:$$PWD/tests:$$PYTHONPATH" OMP_NUM_THREADS=1 PYTORCH_NVML_BASED_CUDA_CHECK=1 \
+	$(PY) -W ignore -m rig.upstream $$side "$${MEGATRON_LM:?name a checkout of Megatron-LM}" upstream-results.jsonl $(ARGS) || exit; done
 
 bench: $(TOOLS)
 	$(PY) benchmarks/run.py $(ARGS)
