@@ -111,7 +111,10 @@ def test_an_error_at_each_step_leaves_one_whole_checkpoint(tmp_path, error, last
 
     ((steps, results),) = run(fail_in_turn, world=1, settings={"backoff": 0})
     assert steps > 15
-    assert {(True, False), (False, True)} <= results
+    if error == "EIO" and not lasting:
+        assert results == {(False, True)}  # Every step is retried.
+    else:
+        assert {(True, False), (False, True)} <= results
 
 
 def test_the_journal_of_a_commit_that_ended_does_not_hide_one_that_did_not(tmp_path):
