@@ -12,7 +12,7 @@ STOCK = {
     "Two async saves in flight": "reports success, but|raised CheckpointException",
     "Save to a directory still being saved": "reports success, but|raised CheckpointException",
     "One rank hits a file size limit; save again": "CheckpointException",
-    "Forked children are killed (injected)": "rank 0 hangs; rank 1 hangs",
+    "Forked writers are killed (injected)": "rank 0 hangs; rank 1 hangs",
     "One rank's allocation fails once (injected)": "rank 0 hangs; rank 1 raised RuntimeError: NCCL",
 }
 

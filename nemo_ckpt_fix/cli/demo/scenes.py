@@ -4,6 +4,7 @@ import inspect
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -67,13 +68,17 @@ def _file_too_large(rank: int, folder: Path) -> None:
 
 
 def _writer_killed(rank: int, folder: Path) -> None:
-    def kill() -> None:
-        ranks.start_hang_clock()
-        os.kill(os.getpid(), signal.SIGKILL)
+    def kill(event: str, arguments: tuple[Any, ...]) -> None:
+        if os.getpid() != own and event == "open" and ".distcp" in str(arguments[0]):
+            ranks.start_hang_clock()
+            os.kill(os.getpid(), signal.SIGKILL)
 
+    own, queue = os.getpid(), shims.forking_queue()
+    # Stock's first save waits for its Manager to import torch, which must not pass for a hang.
+    _save_async(model.state(1), folder / "a", queue)
+    queue.maybe_finalize_async_calls(blocking=True)
     if rank == 1:
-        os.register_at_fork(after_in_child=kill)
-    queue = shims.forking_queue()
+        sys.addaudithook(kill)
     _save_async(model.state(2), folder / "b", queue)
     queue.maybe_finalize_async_calls(blocking=True)
 
@@ -107,7 +112,7 @@ def scenes() -> list[Scene]:
         Scene("Two async saves in flight", _overlapping),
         Scene("Save to a directory still being saved", _same_directory),
         Scene("One rank hits a file size limit; save again", _file_too_large),
-        Scene("Forked children are killed (injected)", _writer_killed),
+        Scene("Forked writers are killed (injected)", _writer_killed),
         Scene("One rank's allocation fails once (injected)", _transient),
     ]
     if torch.cuda.is_available():
