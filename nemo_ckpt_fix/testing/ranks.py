@@ -41,6 +41,19 @@ def start_hang_clock() -> None:
     Path(os.environ[_FOLDER], "clock").touch()
 
 
+def kill_forked_writers() -> None:
+    """From a rank: a child that opens a data file dies, and starts the hang clock."""
+    own = os.getpid()
+
+    def kill(event: str, arguments: tuple[Any, ...]) -> None:
+        # Not a suffix: multi-storage-client, if installed, writes to ".NAME.distcp.tmp".
+        if event == "open" and ".distcp" in str(arguments[0]) and os.getpid() != own:
+            start_hang_clock()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(kill)
+
+
 def join_group(rank: int, world: int, backend: str, generation: int = 0) -> None:
     port_file = Path(os.environ[_FOLDER], f"port{generation}")
     if rank == 0:

@@ -1,9 +1,7 @@
 """Saves start no process, so nothing that trips up a helper process can stop them."""
 
-import os
 import runpy
 import shutil
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -55,14 +53,8 @@ def test_fork_is_refused(tmp_path):
 
 def test_forked_writers_are_killed(tmp_path):
     def with_a_killer(rank, parent):
-        def kill_writers(event, arguments):
-            if event == "open" and str(arguments[0]).endswith(".distcp") and os.getpid() != own:
-                ranks.start_hang_clock()
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        own = os.getpid()
         if rank == 1:
-            sys.addaudithook(kill_writers)
+            ranks.kill_forked_writers()
         save_in_every_mode(parent, ["temporal"])
 
     stock, patched = folders(tmp_path, "stock", "patched")

@@ -1,10 +1,8 @@
 """The demo's failures. Each runs on every rank, and saves step 2 as `folder / "b"`."""
 
 import inspect
-import os
 import resource
 import signal
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -68,17 +66,12 @@ def _file_too_large(rank: int, folder: Path) -> None:
 
 
 def _writer_killed(rank: int, folder: Path) -> None:
-    def kill(event: str, arguments: tuple[Any, ...]) -> None:
-        if os.getpid() != own and event == "open" and ".distcp" in str(arguments[0]):
-            ranks.start_hang_clock()
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    own, queue = os.getpid(), shims.forking_queue()
+    queue = shims.forking_queue()
     # Stock's first save waits for its Manager to import torch, which must not pass for a hang.
     _save_async(model.state(1), folder / "a", queue)
     queue.maybe_finalize_async_calls(blocking=True)
     if rank == 1:
-        sys.addaudithook(kill)
+        ranks.kill_forked_writers()
     _save_async(model.state(2), folder / "b", queue)
     queue.maybe_finalize_async_calls(blocking=True)
 
