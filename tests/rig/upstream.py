@@ -159,7 +159,8 @@ def main():
     parser.add_argument("tree", type=Path, help="a checkout of Megatron-LM")
     parser.add_argument("results", type=Path, help="JSON lines. A test in it is not run again")
     parser.add_argument("--ranks", type=int, default=8)
-    parser.add_argument("--lanes", type=int, default=1, help="jobs at once")
+    lanes = "jobs at once. Those of test_local.py would collide in /dev/shm"
+    parser.add_argument("--lanes", type=int, default=1, help=lanes)
     options, rest = parser.parse_known_args()
     options.results = options.results.resolve()
     os.chdir(options.tree)
@@ -167,6 +168,7 @@ def main():
     os.environ |= {"WORLD_SIZE": str(options.ranks), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     if options.side == "stock":
         nemo_ckpt_fix.uninstall()
+        os.environ["NEMO_CKPT_FIX_DISABLE"] = "all"  # Spawned workers import this module too.
     # Its conftest would download data sets that these tests do not use.
     sys.modules["tests.test_utils.python_scripts.download_unit_tests_dataset"] = mock.Mock()
     runner = Runner(options)
@@ -177,11 +179,12 @@ def main():
     utils = sys.modules["megatron.core.utils"]
     if utils.get_te_version() is None:  # Every test asks for Transformer Engine's version.
         utils.get_te_version = lambda: Version("0")
-    files = [] if any(word.startswith(FOLDER) for word in rest) else [FOLDER]
-    flags = ["-qs", "--tb=line", "-o", "addopts=", "--continue-on-collection-errors"]
+    flags = ["-qs", "--tb=line", "--continue-on-collection-errors"]
+    flags += ["-o", "addopts=", "-o", f"testpaths={FOLDER}"]
+    flags += ["-p", "no:faulthandler"]  # At a failure it would cancel our time limit.
     sys.argv[1:] = []  # Megatron parses them.
     # That one fills the GPU, which the ranks share.
-    pytest.main([*files, *flags, "-k", "not test_oom_is_handled", *rest], plugins=[runner])
+    pytest.main([*flags, "-k", "not test_oom_is_handled", *rest], plugins=[runner])
     compare(**read(options))
 
 
