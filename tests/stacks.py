@@ -67,7 +67,7 @@ NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
 WITH_UNIT = "tests/unit tests/mcore tests/product/test_deadlines.py"
 #: What differs most between releases. CI has time for the whole suite on only one.
-OLDER = "async destinations no_process"
+OLDER = "async destinations mpi no_process"
 SHORT = {
     "0.8": OLDER,
     "0.11": OLDER,

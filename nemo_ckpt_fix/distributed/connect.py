@@ -3,10 +3,13 @@
 import ctypes
 import hashlib
 import os
+import socket
 import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -27,6 +30,7 @@ _DEFAULT_TIMEOUT = 1800.0
 _CONNECT_TIMEOUT = 8.0
 
 _channels: "weakref.WeakKeyDictionary[Any, Channel]" = weakref.WeakKeyDictionary()
+_stores: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 Census = dict[tuple[str, str, bool], list[int]]
 
@@ -55,8 +59,11 @@ def channel_of(group: Any, patience: float | None = None) -> Channel:
             raise ChannelClosed(channel.closed)
     if channel is None or channel.closed:
         ranks = dist.get_process_group_ranks(group)
-        # Another tool's stand-in for a group has no store of its own.
-        store = known[group if group in known else dist.group.WORLD][1]
+        if len(ranks) > 1 and dist.get_backend() == "mpi":
+            store = _stores[group] = _stores.get(group) or _start_store(group, ranks, timeout)
+        else:
+            # Another tool's stand-in for a group has no store of its own.
+            store = known[group if group in known else dist.group.WORLD][1]
         channel = _channels[group] = _open(ranks, store, timeout)
     channel.timeout, channel.later_timeout = timeout, usual
     return channel
@@ -102,6 +109,16 @@ def _timeout(group: Any) -> float:
         with suppress(AttributeError, RuntimeError):
             found.append(group._get_backend(device).options._timeout.total_seconds())
     return float(max(found, default=_DEFAULT_TIMEOUT))
+
+
+def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
+    """A collective. MPI needs no rendezvous, so torch gives its groups only a placeholder."""
+    # Distributions that build torch with MPI may leave libuv out.
+    connect = partial(dist.TCPStore, timeout=timedelta(seconds=timeout), use_libuv=False)
+    own = connect("localhost", 0, is_master=True) if dist.get_rank() == ranks[0] else None
+    address: list[Any] = [socket.gethostname(), own and own.port]
+    dist.broadcast_object_list(address, ranks[0], group)
+    return own or connect(*address)
 
 
 def _open(ranks: list[int], store: Any, timeout: float) -> Channel:

@@ -47,6 +47,7 @@ MSC = importlib.util.find_spec("multistorageclient") and getattr(
 if MSC:
     MSC.disable()
 needs_msc = pytest.mark.skipif(not MSC, reason="needs multi-storage-client and a release using it")
+spawns_a_manager = pytest.mark.skipif(MINOR < 8, reason="0.7 forks its Manager")
 #: Ways to save asynchronously: a forking caller, Megatron's persistent worker, and nvrx's.
 CALLERS = ["temporal"] + ["persistent"] * (12 <= MINOR <= 19) + ["nvrx"] * HAS_NVRX
 #: The newest default, which is what most users of this release get.
