@@ -1,17 +1,15 @@
 """Jobs that mpirun starts."""
 
 import shutil
-import subprocess
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 import torch.distributed as dist
 
 from rig import ROOT, clean_environment, inherited_path, mcore
 from rig.faults import wait_for
 from rig.mcore import folders, reload, spawns_a_manager
+from rig.processes import Process
 
 pytestmark = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs mpirun")
 
@@ -45,17 +43,12 @@ def mpirun(script, parent, **variables):
         "GLOO_SOCKET_IFNAME": "lo",
     }  # fmt: skip
     environment = clean_environment(*inherited_path(), ROOT / "tests", **local, **variables)
-    with open(parent / "log", "w") as log:
-        job = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+    job = Process(parent / "log", command, environment)
     try:
-        wait_for(lambda: job.poll() is not None or "EOFError" in (parent / "log").read_text(), 240)
-        return job.poll(), (parent / "log").read_text()
+        wait_for(lambda: job.code is not None or "EOFError" in job.log, 240)
+        return job.code, job.log
     finally:
-        if job.poll() is None:
-            for process in [*job.children(recursive=True), job]:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
-        job.wait()
+        job.kill()
 
 
 @spawns_a_manager

@@ -47,19 +47,24 @@ class Process:
     def log(self):
         return self._log.read_text()
 
+    @property
+    def code(self):
+        """Its exit code, or None while it runs."""
+        return self._popen.poll()
+
     def wait_until_it_says(self, words):
-        wait_for(lambda: words in self.log or self._popen.poll() is not None, 180)
+        wait_for(lambda: words in self.log or self.code is not None, 180)
         assert words in self.log, self.log
 
     def result(self):
         """What the job printed last, having ended well."""
         with suppress(AssertionError):
-            wait_for(lambda: self._popen.poll() is not None, 180)
-        assert self._popen.poll() == 0, self.log[-6000:]
+            wait_for(lambda: self.code is not None, 180)
+        assert self.code == 0, self.log[-6000:]
         return json.loads(self.log.rpartition("RESULT ")[2].partition("\n")[0])
 
     def kill(self):
-        if self._popen.poll() is None:
+        if self.code is None:
             for process in [self._popen, *self._popen.children(recursive=True)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
