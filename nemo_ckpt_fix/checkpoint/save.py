@@ -118,9 +118,10 @@ class Save:
 
         began = time.monotonic()
         with collector_paused(), recording_failure("save_failed", self.path):
+            # Rank 0 goes on to move or delete files, and must have no head start on its peers.
             result = LockStep(
                 self._what, rollback=roll_back, clean_up=lambda: self.transaction.clean_up(),
-                error=self.error, path=self.path, **options,
+                error=self.error, path=self.path, leader_last=True, **options,
             ).run(noting_transport)  # fmt: skip
         now, transaction = time.monotonic(), self.transaction
         self._pause += now - began

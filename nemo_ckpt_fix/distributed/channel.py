@@ -27,6 +27,8 @@ Split = Callable[[Any, range], Any]
 #: The caller keeps the deadline, which can move, and closes the link when it has passed.
 _UNTIL_CLOSED = 1e7
 _PAUSE_AFTER_VOID = 0.01
+#: The step whose round climbs the tree once more, so that the first rank is the last to leave it.
+LAST = "last"
 
 
 class ChannelClosed(BaseException):
@@ -173,11 +175,11 @@ class Channel:
         def receive(peer: int) -> _Message:
             return _Message(*pickle.loads(talk(self.link.receive, peer)))
 
+        parent = self.index & (self.index - 1)
         try:
             for child in self._below:
                 message = self._join(message, receive(child[0]), child[0], merge)
             if self.index:
-                parent = self.index & (self.index - 1)
                 send(parent, message)
                 message = receive(parent)
             for child in reversed(self._below):
@@ -185,9 +187,20 @@ class Channel:
                     send(child[0], message._replace(value=split(message.value, child)))
                 else:
                     send(child[0], message)
+            if message.step == LAST and not message.report:
+                self._part(parent, deadline)
         finally:
             self.monitor.wait = None
         return message
+
+    def _part(self, parent: int, deadline: float) -> None:
+        """The round has succeeded, so a peer that is lost now fails only the next one."""
+        for child in self._below:
+            with suppress(RuntimeError, OSError):
+                self.link.receive(child[0], deadline)
+        if self.index:
+            with suppress(RuntimeError, OSError):
+                self.link.send(parent, b".", deadline)
 
     def _join(self, own: _Message, other: _Message, peer: int, merge: Merge) -> _Message:
         patient = own.patient or other.patient

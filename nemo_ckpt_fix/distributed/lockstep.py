@@ -18,7 +18,7 @@ from ..log import logger, rank
 from ..stock_errors import Combined, combine
 from . import collectives, connect
 from .attempt import Aborted, Attempt, current
-from .channel import Channel, ChannelClosed
+from .channel import LAST, Channel, ChannelClosed
 from .failures import FailureReport, interruption, original
 
 T = TypeVar("T")
@@ -48,6 +48,8 @@ class LockStep:
     path: object = ""
     #: Seconds for the ranks to arrive, if less than they get for everything else.
     patience: float | None = None
+    #: The first rank returns only once all others know that the call has succeeded.
+    leader_last: bool = False
 
     def run(self, body: Callable[[Attempt], T]) -> T:
         group = dist.group.WORLD if self.group is None else self.group
@@ -110,7 +112,7 @@ class LockStep:
                 stack.enter_context(side.monitor.watching(side.timeout))
                 attempt.round(f"subgroups of call {call}", channel=side)
         result = body(attempt)
-        attempt.round("done")
+        attempt.round(LAST if self.leader_last else "done")
         return result
 
     def _recover(self, attempt: Attempt, report: FailureReport) -> None:

@@ -1,5 +1,6 @@
 """Rounds and lock-step calls on real gloo ranks, without Megatron."""
 
+import os
 import threading
 import time
 
@@ -104,6 +105,59 @@ def test_a_device_collective_is_repeated_only_if_every_rank_failed_in_it(failing
         return len(numbers), "returned"
 
     assert run(fail) == [(attempts, "returned" if attempts == 2 else "raised")] * 2
+
+
+def on_hearing_the_verdict(attempt, action):
+    """A leaf of the tree receives one message a round, and the next round is the call's last."""
+    link = attempt.root.link
+    receive = link.receive
+
+    def hear(*args):
+        link.receive = receive
+        message = receive(*args)
+        action()
+        return message
+
+    link.receive = hear
+
+
+@pytest.mark.parametrize("leader_last", [False, True])
+def test_the_leader_can_wait_until_the_furthest_rank_knows_the_verdict(tmp_path, leader_last):
+    heard, left = tmp_path / "heard", tmp_path / "left"
+
+    def dawdle():
+        give_up = time.monotonic() + (0.3 if leader_last else 60)
+        while not left.exists() and time.monotonic() < give_up:
+            time.sleep(0.01)
+        heard.touch()
+
+    def call(rank):
+        in_lock_step(
+            lambda attempt: rank == 3 and on_hearing_the_verdict(attempt, dawdle),
+            leader_last=leader_last,
+        )
+        found = heard.exists()
+        if rank == 0:
+            left.touch()
+        return found, in_lock_step(lambda attempt: attempt.all_gather("next", rank))
+
+    assert run(call, world=4)[0] == (leader_last, [0, 1, 2, 3])
+
+
+def test_a_rank_lost_after_the_verdict_does_not_change_it():
+    def call(rank):
+        def body(attempt):
+            if rank == 1:
+                on_hearing_the_verdict(attempt, lambda: os._exit(0))
+            return "saved"
+
+        return in_lock_step(body, leader_last=True), str(caught(in_lock_step, lambda _: "next"))
+
+    first, lost, *others = launch(call, world=4)
+    assert lost.kind == "died"
+    for outcome in first, *others:
+        assert outcome.value[0] == "saved"
+        assert "rank 1 died" in outcome.value[1]
 
 
 def test_a_long_wait_names_the_missing_rank_and_ends_at_the_deadline():
