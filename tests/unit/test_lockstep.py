@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -126,9 +127,8 @@ def test_the_leader_can_wait_until_the_furthest_rank_knows_the_verdict(tmp_path,
     heard, left = tmp_path / "heard", tmp_path / "left"
 
     def dawdle():
-        give_up = time.monotonic() + (0.3 if leader_last else 60)
-        while not left.exists() and time.monotonic() < give_up:
-            time.sleep(0.01)
+        with suppress(AssertionError):  # A leader that waits for us does not leave.
+            faults.wait_for(left.exists, 0.3 if leader_last else 60)
         heard.touch()
 
     def call(rank):
