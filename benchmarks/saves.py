@@ -39,7 +39,7 @@ def in_both_places(save, options):
 
 def check(folder):
     """It is complete, and every record lies within its file."""
-    sizes = index.file_sizes(folder)
+    sizes = index.file_sizes(index.load(folder))
     assert (folder / "metadata.json").exists()
     assert sizes and all((folder / name).stat().st_size >= size for name, size in sizes.items())
 

@@ -40,11 +40,13 @@ ONE_LOGGER = (
     "nv_one_logger_core nv_one_logger_training_telemetry"
     " nv_one_logger_pytorch_lightning_integration strenum overrides pydantic"
 )
-# Name: (Python, or None for the one that runs this script; what to install).
+# Name: (Python's version or path, or None for the one that runs this script; what to install).
 BASES = {
     "torch2.3": ("3.10", f"torch==2.3.1 {OLD}"),
     "torch2.6": ("3.12", f"torch==2.6.0 {OLD}"),
     "torch2.14": ("3.11", "torch==2.14.1 numpy"),
+    "torch2.16": ("3.13", "torch==2.16.0 numpy"),
+    "debian": ("/usr/bin/python3", "torch==2.13.0 numpy"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
@@ -94,6 +96,8 @@ STACKS = {
     "0.19-nvrx0.7": Stack("0.19", extra=(NVRX_7,)),
     "0.20": Stack("0.20", extra=(NVRX_6,)),
     "0.21-torch2.14": Stack("0.21", "torch2.14", (NVRX_7,), WITH_UNIT),
+    "0.21-torch2.16": Stack("0.21", "torch2.16", (NVRX_7,), WITH_UNIT),
+    "0.16-debian": Stack("0.16", "debian", tests=WITH_UNIT),
     "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
@@ -139,7 +143,9 @@ def interpreter(base):
     version, packages = BASES[base]
 
     def build(folder):
-        python = f"python{version}" if version else sys.executable
+        python = version or sys.executable
+        if not os.path.isabs(python):
+            python = f"python{version}"
         # pyenv's shims run only the selected version; other systems ignore the variable.
         selected = {**os.environ, "PYENV_VERSION": version or ""}
         subprocess.run([python, "-m", "venv", folder], check=True, env=selected)

@@ -11,6 +11,7 @@ import functools
 import itertools
 import operator
 import os
+import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -255,7 +256,11 @@ class Transaction:
         Each rank looks at its own files: it sees their true sizes, and has few.
         """
         needed: dict[int, dict[str, int]] = {}
-        sizes = index.file_sizes(stage.folder, just_written=True) if self._leads else {}
+        sizes = {}
+        if self._leads:
+            # With its real classes, as a load will read it. This save has just written it.
+            with open(stage.folder / layout.INDEX, "rb") as stream:
+                sizes = index.file_sizes(pickle.load(stream))
         for name, size in sizes.items():
             needed.setdefault(layout.writer_of(name) % attempt.root.size, {})[name] = size
 

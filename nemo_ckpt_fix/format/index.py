@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import index_classes, unpickler
+from . import unpickler
 from .layout import INDEX, writer_of
 
 
@@ -33,7 +34,7 @@ class Entry(NamedTuple):
 
 def read(folder: Path) -> Iterator[Entry]:
     """A damaged index can raise anything."""
-    index = _load(folder)
+    index = load(folder)
     check(index, _mapping(index.state_dict_metadata))
     for key, value, chunk, place in _records(index):
         at = chunk and chunk.offsets
@@ -42,15 +43,15 @@ def read(folder: Path) -> Iterator[Entry]:
             continue
         yield Entry(
             key, at, str(place.relative_path), int(place.offset), int(place.length),
-            chunk and tuple(chunk.sizes), value.properties.dtype if chunk else "",
+            chunk and tuple(chunk.sizes), _dtype(value),
             bool(getattr(place, "transform_descriptors", None)),
         )  # fmt: skip
 
 
-def file_sizes(folder: Path, *, just_written: bool = False) -> dict[str, int]:
+def file_sizes(index: Any) -> dict[str, int]:
     """The least size that each file must have for every record to lie within it."""
     sizes: dict[str, int] = {}
-    for key, _, chunk, place in _records(_load(folder, just_written)):
+    for key, _, chunk, place in _records(index):
         if place is None:
             raise ValueError(
                 f"the index lists {key!r}, but no file holds its part at"
@@ -97,9 +98,19 @@ def _is_tiled(key: str, tensor: Any) -> bool:
     return volume == math.prod(tensor.size)
 
 
-def _load(folder: Path, just_written: bool = False) -> Any:
+def load(folder: Path) -> Any:
+    """The index as stubs."""
     with open(folder / INDEX, "rb") as stream:
-        return unpickler.load(stream, index_classes.lookup, just_written=just_written)
+        return unpickler.load(stream)
+
+
+def _dtype(tensor: Any) -> str:
+    """torch's name for a tensor's dtype, or "" if the index does not give it as we know it."""
+    with suppress(AttributeError, TypeError, LookupError):
+        properties = tensor.properties
+        dtype = properties.state[0] if properties.state else properties.dtype
+        return str(dtype.name).removeprefix("torch.")
+    return ""
 
 
 def _records(index: Any) -> Iterator[tuple[str, Any, Any, Any]]:

@@ -2,7 +2,6 @@
 
 import functools
 import pickle
-from collections.abc import Callable
 from typing import IO, Any
 
 from . import opcodes
@@ -24,13 +23,10 @@ class Stub:
         return Stub(*args)
 
     def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def __getattr__(self, name: str) -> Any:
-        """Its attributes, so that a subclass of a plain class reads as that class does."""
-        if isinstance(self.state, dict) and name in self.state and not name.startswith("__"):
-            return self.state[name]
-        raise AttributeError(f"{self.name} has no {name}")
+        if isinstance(state, dict):
+            vars(self).update(state)
+        else:
+            self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if self.entries is None:
@@ -41,28 +37,25 @@ class Stub:
         """Lets a subclass of list be read. Its items are not needed."""
 
 
-#: For a module and a name in it, what is to stand for that. It may raise on the name.
-Lookup = Callable[[str, str], Any]
-
-
-def stub_class(module: str, name: str) -> Any:
+def _stand_in(module: str, name: str) -> type:
+    if (module, name) == ("torch", "Size"):
+        return tuple
     # A class of its own, because a pickle can set attributes on whatever it is given.
     return type(name, (Stub,), {"name": f"{module}.{name}"})
 
 
 class _Restricted(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes], lookup: Lookup) -> None:
+    def __init__(self, stream: IO[bytes]) -> None:
         super().__init__(stream)
-        self._lookup = functools.cache(lookup)
+        self._stand_in = functools.cache(_stand_in)
 
-    def find_class(self, module: str, name: str) -> Any:
-        return self._lookup(module, name)
+    def find_class(self, module: str, name: str) -> type:
+        return self._stand_in(module, name)
 
     def persistent_load(self, identity: Any) -> Any:
         return identity
 
 
-def load(stream: IO[bytes], lookup: Lookup = stub_class, *, just_written: bool = False) -> Any:
-    if not just_written:
-        opcodes.check(stream)
-    return _Restricted(stream, lookup).load()
+def load(stream: IO[bytes]) -> Any:
+    opcodes.check(stream)
+    return _Restricted(stream).load()

@@ -157,7 +157,7 @@ def is_untouched(step: Step) -> bool:
             return False
         if not (step.path / MARKER).exists() or marker.backend(step.path) != "torch_dist":
             return True
-        sizes = index.file_sizes(step.path)
+        sizes = index.file_sizes(index.load(step.path))
         names = {*sizes, *layout.own_files(step.path, os.listdir(step.path))} - {"integrity.json"}
         found = {name: (step.path / name).stat() for name in names}
         saved = found[MARKER].st_mtime_ns

@@ -10,6 +10,7 @@ import inspect
 import os
 import sys
 import typing
+from pathlib import PosixPath
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -49,6 +50,9 @@ def import_megatron() -> Any:
     strategy = importlib.import_module(f"{_PACKAGE}.strategies.torch")
     if has_own_async() and "transforms" in inspect.signature(filesystem._write_item).parameters:
         _adapt_write_item(importlib.import_module(f"{_PACKAGE}.strategies.filesystem_async"))
+    safe = getattr(sys.modules.get("megatron.core.safe_globals"), "SafeDCPUnpickler", None)
+    if safe:  # Or on Python 3.13 stock cannot read the index that it has written.
+        safe._SAFE_CLASSES |= {(PosixPath.__module__, "PosixPath")}
     planner = strategy.MCoreSavePlanner
     if hasattr(planner, "_add_non_coordinator_iobytes_request") and torch.__version__ >= "2.4":
         planner._add_non_coordinator_iobytes_request = lambda *_: None

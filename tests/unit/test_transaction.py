@@ -32,10 +32,6 @@ def test_only_the_documented_transitions_are_legal():
                 subject.move(after)
 
 
-class OwnMetadata(metadata.Metadata):
-    """Some releases have a subclass, which a reader cannot know by name."""
-
-
 def start(path, value, blocking=True, seen=None):
     """A save of one number from each rank. Returns it, and what writes its index and marker."""
 
@@ -59,7 +55,7 @@ def start(path, value, blocking=True, seen=None):
         if torch.distributed.get_rank() == 0:
             places = {metadata.MetadataIndex(e.file): _StorageInfo(*e[1:]) for e in everyones}
             keys = {each.file: metadata.BytesStorageMetadata() for each in everyones}
-            index = OwnMetadata(keys, storage_data=places)
+            index = metadata.Metadata(keys, storage_data=places)
             (own.folder / ".metadata").write_bytes(pickle.dumps(index))
             own.stage.create()
             (own.stage.new / "metadata.json").write_text("{}")

@@ -95,10 +95,10 @@ def storage_meta(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
     """The index says where it was saved. That is the caller's path, not the stage."""
     meta = wrapped(*args, **kwargs)
     transaction = meta and writing_to(meta.checkpoint_id)
-    if not transaction or transaction.stage is None:
+    if not transaction:
         return meta
-    named = type(meta.checkpoint_id)(str(transaction.path))
-    return dataclasses.replace(meta, checkpoint_id=named)
+    # As text: Megatron's own unpickler refuses the Path of Python 3.13.
+    return dataclasses.replace(meta, checkpoint_id=str(transaction.path))
 
 
 def _why_unstaged(path: Any, strategy: Any) -> str:
