@@ -10,6 +10,7 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import PatchError
 from ..log import logger, warn_once
+from . import writers
 from .calls import collector_paused, recording_failure, shown
 from .transaction import State, Transaction
 
@@ -46,6 +47,8 @@ class Save:
             transaction = self.transaction = Transaction(self.path, blocking=self.blocking)
             with transaction.entered():
                 self._begin(attempt)
+                # Before upstream's first look at a tensor: it copies and pickles some as it plans.
+                writers.wait_for_gpus()
                 result = upstream(transaction, attempt)
                 for callback in transaction.once_planned:
                     callback()

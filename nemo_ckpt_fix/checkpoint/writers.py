@@ -4,10 +4,13 @@ import operator
 import shutil
 from contextlib import suppress
 
-from .. import settings
+import torch
+
+from .. import settings, threads
 from ..distributed.attempt import Attempt, current
 from ..distributed.channel import add_up
 from ..log import logger
+from ..transfer import gpu
 from ..transfer.writer import WriteJob
 
 _STALL_WITHOUT_A_GROUP = 1800.0
@@ -18,6 +21,16 @@ def stall_limit() -> float:
     attempt = current()
     limit = attempt.root.timeout if attempt else settings.current().timeout
     return limit or _STALL_WITHOUT_A_GROUP
+
+
+def wait_for_gpus() -> None:
+    """Wait for the caller's queued work, which may be behind a collective that never ends."""
+    if not torch.cuda.is_initialized():
+        return
+    try:
+        threads.within(stall_limit(), gpu.wait_for_all)
+    except TimeoutError as error:
+        raise TimeoutError(f"the GPU has not finished its queued work: {error}") from None
 
 
 def all_ended(job: WriteJob | None, attempt: Attempt, *, blocking: bool) -> bool:

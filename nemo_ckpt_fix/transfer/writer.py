@@ -20,7 +20,7 @@ from ..errors import NotRetryable, is_transient_io_error
 from ..log import logger, rank
 from ..progress import Ticker
 from ..storage import durable
-from . import buffers
+from . import buffers, gpu
 from .buffers import POOL, Slab
 from .datafile import DataFile, Location
 from .drain import Drain
@@ -51,6 +51,7 @@ class WriteJob:
     ) -> None:
         self.slot = Slot()
         self.folder, self._files, self._opener = folder, files, opener
+        self._is_snapshot = False
         self._set_up()
 
     def _set_up(self) -> None:
@@ -69,17 +70,17 @@ class WriteJob:
 
     def __getstate__(self) -> tuple[Any, ...]:
         self._drain.finish()
-        return self.slot, self.folder, self._files, self._opener
+        return self.slot, self.folder, self._files, self._opener, self._is_snapshot
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.slot, self.folder, self._files, self._opener = state
+        self.slot, self.folder, self._files, self._opener, self._is_snapshot = state
         self._set_up()
 
     def snapshot(self) -> None:
         """Copy every value to memory that only this job can see."""
         segments = self._segments()
         gpus = {segment.gpu for segment in segments if segment.gpu}
-        _wait_for(gpus)
+        gpu.wait_for_all()
         slabs = POOL.take(sum(each.size > 0 for each in segments), next(iter(gpus), None))
         unused, drain = iter(slabs), Drain(sum(each.gpu is not None for each in segments))
         try:
@@ -87,9 +88,9 @@ class WriteJob:
                 segment.snapshot(next(unused) if segment.size else None, drain.copy)
             drain.send()
         finally:
-            _wait_for(gpus)
+            gpu.wait_for_all()
         drain.start()
-        self._slabs, self._drain = slabs, drain
+        self._slabs, self._drain, self._is_snapshot = slabs, drain, True
         # In the background, more threads than files would only take cores from training.
         self._thread_count = min(buffers.thread_count(), len(self._files))
 
@@ -102,7 +103,8 @@ class WriteJob:
             if segment.gpu and not segment.memory:
                 segment.flatten()  # Here, where no thread has to wait for the GIL.
                 gpus.add(segment.gpu)
-        _wait_for(gpus)
+        if not self._is_snapshot:
+            gpu.wait_for_all()
         count = max(min(self._thread_count, len(segments)), 1)
         ring = POOL.take(count, next(iter(gpus))) if gpus else []
         self._slabs += ring
@@ -267,11 +269,6 @@ def _spawn(target: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=target, args=arguments, name="ckpt-write", daemon=True)
     thread.start()
     return thread
-
-
-def _wait_for(gpus: set[torch.device]) -> None:
-    for gpu in gpus:
-        torch.cuda.synchronize(gpu)
 
 
 _running: "weakref.WeakSet[WriteJob]" = weakref.WeakSet()

@@ -1,0 +1,16 @@
+"""Keeps our threads in order with the work that the caller has queued on its GPUs."""
+
+import torch
+
+
+def wait_for_all() -> None:
+    """Wait for every stream of every GPU that this process uses.
+
+    Where a tensor lies does not say what is producing it: one in host memory may be the target of
+    a copy that is still queued.
+    """
+    if not torch.cuda.is_initialized():
+        return
+    for gpu in range(torch.cuda.device_count()):
+        if torch._C._cuda_hasPrimaryContext(gpu):  # Or waiting would make one.
+            torch.cuda.synchronize(gpu)

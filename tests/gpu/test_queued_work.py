@@ -1,0 +1,90 @@
+"""A save holds what the program had produced, though the GPU has yet to do the work."""
+
+import pytest
+import torch
+
+from rig import launch, mcore, run, values
+from rig.mcore import ShardedTensor, dc
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = (512, 1024)
+
+
+def keep_busy():
+    """About half a second of work, on the current stream."""
+    square = torch.ones(8192, 8192, device="cuda")
+    for _ in range(25):
+        square @ square
+
+
+def arriving(value, dtype=torch.float32):
+    """A tensor in host memory that will hold `value` once the current stream comes to it."""
+    target = torch.zeros(SHAPE, dtype=dtype).pin_memory()
+    source = torch.full(SHAPE, value, device="cuda").to(dtype)
+    keep_busy()
+    return target.copy_(source, non_blocking=True)
+
+
+def on_a_side_stream(value):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        return arriving(value)
+
+
+def strided_on_a_side_stream(value):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        tensor = torch.zeros(SHAPE[::-1], device="cuda").T
+        keep_busy()
+        return tensor.add_(value)
+
+
+KINDS = {
+    "offloaded": arriving,
+    "side stream": on_a_side_stream,
+    "strided": lambda value: arriving(value).view(SHAPE[::-1]).T,
+    "strided on the GPU": strided_on_a_side_stream,
+    "FP8": lambda value: arriving(value, torch.float8_e4m3fn),
+}
+
+
+def saved_values(parent, mode, kinds):
+    found = {}
+    for kind in kinds:
+        for value in (1.0, 2.0):  # The second save finds its plan and its buffers ready.
+            (path,) = mcore.folders(parent, f"{kind} {value}")
+            tensor = KINDS[kind](value)
+            mcore.save({"w": ShardedTensor.from_rank_offsets("w", tensor)}, path, mode)
+            into = ShardedTensor.from_rank_offsets("w", torch.zeros(SHAPE, dtype=tensor.dtype))
+            found[kind, value] = dc.load({"w": into}, str(path))["w"].float().unique().tolist()
+    return found
+
+
+@pytest.mark.parametrize("mode", mcore.MODES)
+def test_tensors_that_are_still_arriving(tmp_path, mode):
+    stock, patched = mcore.folders(tmp_path, "stock", "patched")
+    options = {"world": 1, "backend": "nccl"}
+    (found,) = run(lambda _: saved_values(patched, mode, KINDS), **options)
+    assert found == {(kind, value): [value] for kind, value in found}
+    if mode == "sync" and mcore.OWN_ASYNC:
+        outcomes = mcore.on_stock(lambda _: saved_values(stock, mode, ["offloaded"]), **options)
+        assert list(values(outcomes)[0].values()) == [[1], [2]]
+
+
+@pytest.mark.parametrize("mode", mcore.MODES)
+def test_what_upstream_serializes_and_what_a_factory_queues(tmp_path, mode):
+    def save(_):
+        def build(key, *_):
+            return ShardedTensor.from_rank_offsets(key, arriving(5.0))
+
+        for _ in range(2):
+            sharded = {
+                "common": arriving(3.0),
+                "object": dc.mapping.ShardedObject("object", arriving(4.0), (1,), (0,)),
+                "built": dc.mapping.ShardedTensorFactory("built", None, build, lambda x: x),
+            }
+            mcore.save(sharded, tmp_path, mode)
+        sharded["built"] = ShardedTensor.from_rank_offsets("built", torch.zeros(SHAPE))
+        loaded = dc.load({key: sharded[key] for key in ("object", "built")}, str(tmp_path))
+        return [loaded[key].unique().tolist() for key in sharded]
+
+    assert values(launch(save, world=1, backend="nccl")) == [[[3], [4], [5]]]
