@@ -1,5 +1,6 @@
 """Partitions a rank's items into files, and cuts each file into segments of at most one slab."""
 
+import ctypes
 import heapq
 import io
 import itertools
@@ -83,18 +84,24 @@ class Segment:
                 piece.source = buffers.to_host(piece.source)
 
     def prepare(self, slab: Slab | None) -> list[Prepared]:
-        """Each piece's bytes and CRC. `slab` is for what is still on the GPU."""
+        """Each piece's bytes and CRC.
+
+        Without a snapshot, plain tensors are first copied to `slab`, even from the host: another
+        thread may change them between the CRC and the write.
+        """
         sources = [piece.source for piece in self.pieces]
         memory = self.memory
-        if self.gpu is not None and not memory:
+        if self.size and not memory:
             assert slab is not None
-            places = iter(_place([each for each in self.pieces if each.framing], slab, copy_now))
+            plain = [each for each in self.pieces if each.framing]
+            places = iter(_place(plain, slab, copy_now if self.gpu else _copy_on_the_host))
             sources = [next(places) if piece.framing else piece.source for piece in self.pieces]
             memory = slab.view
-            buffers.mark(self.gpu).synchronize()
+            if self.gpu:
+                buffers.mark(self.gpu).synchronize()
         prepared = []
         for piece, source in zip(self.pieces, sources, strict=True):
-            data = memory[source] if isinstance(source, slice) else _bytes_of(source, piece)
+            data = memory[source] if isinstance(source, slice) else _bytes_of(source)
             prepared.append(Prepared(piece, data, records.checksum(data) if piece.framing else 0))
         return prepared
 
@@ -107,6 +114,14 @@ def copy_now(sources: list[Any], sizes: list[int], slab: Slab) -> None:
     torch._foreach_copy_(slab.tensor[: sum(sizes)].split(sizes), sources, non_blocking=True)
 
 
+def _copy_on_the_host(sources: list[Any], sizes: list[int], slab: Slab) -> None:
+    """Not by copy_(), which would start a team of OpenMP threads from each of ours."""
+    at = slab.tensor.data_ptr()
+    for source, size in zip(sources, sizes, strict=True):
+        ctypes.memmove(at, source.data_ptr(), size)
+        at += size
+
+
 def _place(plain: list[Piece], slab: Slab, copy: Copy) -> list[slice]:
     sizes = [piece.size for piece in plain]
     copy([piece.source for piece in plain], sizes, slab)
@@ -114,11 +129,9 @@ def _place(plain: list[Piece], slab: Slab, copy: Copy) -> list[slice]:
     return list(map(slice, [0, *ends], ends))
 
 
-def _bytes_of(source: torch.Tensor | bytes, piece: Piece) -> memoryview | bytes:
+def _bytes_of(source: torch.Tensor | bytes) -> memoryview | bytes:
     if isinstance(source, bytes):
         return source
-    if piece.framing:
-        return buffers.host_view(source)
     record = io.BytesIO()
     torch.save(buffers.to_host(source), record)
     return record.getbuffer()

@@ -98,15 +98,14 @@ class WriteJob:
         if self._leader or self._stopped:
             return
         segments = self._segments()
-        gpus = set()
-        for segment in segments:
-            if segment.gpu and not segment.memory:
-                segment.flatten()  # Here, where no thread has to wait for the GIL.
-                gpus.add(segment.gpu)
-        if not self._is_snapshot:
-            gpu.wait_for_all()
         count = max(min(self._thread_count, len(segments)), 1)
-        ring = POOL.take(count, next(iter(gpus))) if gpus else []
+        ring = []
+        if not self._is_snapshot:
+            on_gpus = [segment for segment in segments if segment.gpu]
+            for segment in on_gpus:
+                segment.flatten()  # Here, where no thread has to wait for the GIL.
+            gpu.wait_for_all()
+            ring = POOL.take(count, on_gpus[0].gpu if on_gpus else None)
         self._slabs += ring
         self._progress_at = time.monotonic()
         tasks = self._plan(list(self._files))
