@@ -5,7 +5,7 @@ from ..patching import gates
 from ..patching.engine import Engine, Patch
 from ..settings import PREFIX, Settings, suggestion
 
-_APEX, _ASYNC, _SAVE, _READER, _REUSE, _RESUME, _EXIT, _GUARD = FIXES = (
+_APEX, _ASYNC, _SAVE, _READER, _REUSE, _RESUME, _EXIT, _LOCAL, _GUARD = FIXES = (
     "apex_state_dict",
     "filesystem_async",
     "dist_checkpointing",
@@ -13,6 +13,7 @@ _APEX, _ASYNC, _SAVE, _READER, _REUSE, _RESUME, _EXIT, _GUARD = FIXES = (
     "plan_reuse",
     "resume",
     "finish_at_exit",
+    "local_checkpoints",
     "nccl_guard",
 )
 #: These sit on the training path, so they run only when asked for.
@@ -20,6 +21,7 @@ OPT_IN = frozenset({_GUARD})
 
 _MCORE = "megatron.core.dist_checkpointing"
 _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
+_NVRX_LOCAL = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers.base_manager"
 _ADAPTERS = f"{__package__}.megatron"
 _TRAINING = f"{__package__}.training"
 _APEX_ADAPTER, _GUARD_ADAPTER = f"{__package__}.apex", f"{__package__}.nccl_guard"
@@ -137,6 +139,9 @@ PATCHES = (
     _host_torch(f"{_MCORE}.strategies.common", "DurableSave"),
     *_async_package(f"{_MCORE}.strategies", "async_utils"),
     *_async_package(_NVRX, "core"),
+    Patch(_LOCAL, _NVRX_LOCAL, f"{__package__}.local_checkpoints", "gate", {
+        "BaseCheckpointManager.save": "save",
+    }),
     Patch(_EXIT, f"{_MCORE}.serialization", f"{_ADAPTERS}.leaving", "gate", {
         "torch.distributed.destroy_process_group": "destroy_process_group",
     }),

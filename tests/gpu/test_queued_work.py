@@ -88,3 +88,24 @@ def test_what_upstream_serializes_and_what_a_factory_queues(tmp_path, mode):
         return [loaded[key].unique().tolist() for key in sharded]
 
     assert values(launch(save, world=1, backend="nccl")) == [[[3], [4], [5]]]
+
+
+def test_a_sync_local_checkpoint_of_nvrx(tmp_path):
+    local = "nvidia_resiliency_ext.checkpointing.local"
+    managers = pytest.importorskip(f"{local}.ckpt_managers.local_manager")
+    states = pytest.importorskip(f"{local}.basic_state_dict")
+
+    def save(path):
+        manager, found = managers.LocalCheckpointManager(path), []
+        for step in (1, 2, 3):
+            tensor = torch.zeros(SHAPE, device="cuda")
+            keep_busy()
+            manager.save(states.BasicTensorAwareStateDict({"w": tensor.add_(step)}), step)
+            assert manager.find_latest() == step
+            found.append(manager.load()[0].state_dict["w"].unique().tolist())
+        return found
+
+    stock, patched = mcore.folders(tmp_path, "stock", "patched")
+    options, right = {"world": 1, "backend": "nccl"}, [[[1], [2], [3]]]
+    assert run(lambda _: save(stock), patched=False, **options) != right
+    assert run(lambda _: save(patched), **options) == right
