@@ -15,6 +15,7 @@ from ..errors import CheckpointError, DamagedCheckpointError
 from ..stock_errors import combine
 from ..storage import commit, notes, runs, trackers
 from ..storage.runs import Step
+from ..storage.trackers import Pointer
 from ..storage.verify import MISSING, Problem
 from . import diagnosis
 
@@ -108,20 +109,22 @@ class Resume:
     def owns(self, run: str | None) -> bool:
         return bool(run) and _real(Path(str(run))) in self.own_runs
 
-    def step(self, run: str, ask: Callable[[], int]) -> int:
-        """The step to load from one of its own runs. `ask` is how the framework finds it."""
+    def step(self, run: str, ask: Callable[[], Pointer]) -> Pointer:
+        """Return what to load from one of its own runs. `ask` is how the framework finds it."""
         folder = _real(Path(run))
         if folder not in self.chosen:
-            rebuilt = self._in_lock_step(
-                f"reading the trackers of {run!r}", lambda a: _mend(folder, a)
+            pointer = self._in_lock_step(
+                f"reading the trackers of {run!r}", lambda a: _repair_trackers(folder, a)
             )
             self.asking = True
             try:
-                pointer = ask() if rebuilt is None else rebuilt
+                pointer = pointer or ask()
             finally:
                 self.asking = False
-            self._choose(folder, pointer)
-        return self.chosen[folder]
+            if pointer.release:  # There is nothing before it to fall back to.
+                return pointer
+            self._choose(folder, pointer.step)
+        return Pointer(self.chosen[folder])
 
     def _choose(self, run: Path, pointer: int) -> None:
         skipped, self.chosen[run] = self._in_lock_step(
@@ -159,30 +162,30 @@ def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _mend(run: Path, attempt: Attempt) -> int | None:
-    """Rewrites trackers that the framework could not read. Returns their step if there were any."""
-    step = None
+def _repair_trackers(run: Path, attempt: Attempt) -> Pointer | None:
+    """Rewrite trackers that the framework could not read. Returns what they name, if any were."""
+    pointer = None
     found = trackers.read(run) if attempt.root.index == 0 else []
     if unclean := [each for each in found if not each.clean]:
-        number = trackers.pointer(found)
-        steps = runs.up_to(run, number)
-        sound = (s for s in steps if not objection(s, s.framework.parts))
-        named = next(sound if number is None else (s for s in steps if s.number == number), None)
-        step = named.number if named else number
-        if step is None:
+        pointer = trackers.pointer(found)
+        if pointer is None:
+            whole = (s for s in runs.up_to(run, None) if not objection(s, s.framework.parts))
+            pointer = next((step.pointer for step in whole), None)
+        if pointer is None:
             raise CheckpointError(
                 f"{unclean[0].path.name} is empty or garbled, and no step is whole"
             )
         for tracker in unclean:
             try:
-                trackers.point(tracker.path, step, named.path if named else run)
+                named = runs.named_by(run, pointer)
+                trackers.point(tracker.path, pointer, named.path if named else run)
                 outcome = "rebuilt"
             except OSError as error:
                 outcome = f"could not be rebuilt ({error})"
             log.logger.warning(
-                "%r was empty or garbled, and %s; step %d", str(tracker.path), outcome, step
+                "%r was empty or garbled, and %s; step %s", str(tracker.path), outcome, pointer
             )
-    agreed: int | None = attempt.round("trackers", step)
+    agreed: Pointer | None = attempt.round("trackers", pointer)
     return agreed
 
 
@@ -203,7 +206,7 @@ def _first_sound(
     skipped: list[tuple[Step, Problem]] = []
     chosen = pointer if pointer < NO_STEP else NO_STEP  # Bridge's way to say: this very directory.
     if attempt.root.index == 0 and pointer > NO_STEP:
-        steps = runs.up_to(run, pointer)
+        steps = runs.up_to(run, Pointer(pointer))
         # A directory that is absent or has no weights may be a mount that is not there.
         if not steps or steps[0].number != pointer or not runs.has_weights(steps[0]):
             steps, chosen = [], pointer
@@ -228,7 +231,5 @@ def needed_for_a_restart(run: Path) -> set[int]:
     # A copy of a run may have touched every step.
     sound = (step for step in steps if step.path.exists() and not runs.glance(step))
     whole = next(filter(runs.is_untouched, steps), None) or next(sound, None)
-    found = trackers.read(run)
-    return {
-        each for each in (whole and whole.number, *(t.step for t in found)) if isinstance(each, int)
-    }
+    named = {each.pointer.step for each in trackers.read(run) if each.pointer}
+    return named | {whole.number} if whole else named

@@ -51,8 +51,8 @@ def _repair(run: Path, step: Step) -> None:
     found = trackers.read(run) or [trackers.Tracker(run / trackers.TEXT, None, False)]
     # The text last, as a save does it.
     for tracker in sorted(found, key=lambda each: each.path.name == trackers.TEXT):
-        if not tracker.clean or tracker.step != step.number:
-            trackers.point(tracker.path, step.number, step.path)
+        if not tracker.clean or runs.named_by(run, tracker.pointer, step.framework) != step:
+            trackers.point(tracker.path, step.pointer, step.path)
             print(f"nemo-ckpt-fix: {tracker.path.name} now names {step.path.name}", file=sys.stderr)
 
 

@@ -218,13 +218,16 @@ class Record:
         found = self.layout()
         return found if found and (found.dtype, found.size) == (dtype, size) else None
 
-    def integer(self, key: str) -> int:
-        """From a record that holds a dict of one-number tensors."""
+    def integers(self, *keys: str) -> dict[str, int]:
+        """Read those of the keys that it has, from a record of a dict of one-number tensors."""
         self.check()
-        (_, storage, name, *_), offset = self._value()[key].args[:2]
-        width = DTYPES[_STORAGES[storage.name]][1]
-        data = self._small(self._entries()[f"data/{name}"])
-        return int.from_bytes(data[offset * width : (offset + 1) * width], "little", signed=True)
+        tensors, found = self._value(), {}
+        for key in tensors.keys() & keys:
+            (_, storage, name, *_), offset = tensors[key].args[:2]
+            width = DTYPES[_STORAGES[storage.name]][1]
+            data = self._small(self._entries()[f"data/{name}"])[offset * width :]
+            found[key] = int.from_bytes(data[:width], "little", signed=True)
+        return found
 
     def mismatch(self, dtype: str, expected: tuple[int, ...]) -> str | None:
         """How the record differs from the tensor that the index promises, if it does."""

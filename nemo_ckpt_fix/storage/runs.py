@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..format import index, layout, marker
 from ..format.layout import MARKER
 from . import notes, trackers, verify
-from .trackers import RUN_CONFIG, TRAIN_STATE
+from .trackers import RUN_CONFIG, TRAIN_STATE, Pointer
 from .verify import MISSING, Problem, Report
 
 
@@ -40,6 +40,10 @@ class Step(NamedTuple):
     path: Path
     framework: Framework
 
+    @property
+    def pointer(self) -> Pointer:
+        return Pointer(self.number, release=self.path.name == trackers.RELEASE)
+
 
 def step_at(path: Path) -> Step | None:
     for framework in FRAMEWORKS:
@@ -60,12 +64,26 @@ def _age(step: Step) -> tuple[int, bool, float]:
     return step.number, step.path.name.endswith("last"), step.path.lstat().st_mtime
 
 
-def up_to(run: Path, limit: int | None, framework: Framework = MEGATRON) -> list[Step]:
-    """A release is where a run began, so going back to it would be starting afresh."""
+def up_to(run: Path, pointer: Pointer | None, framework: Framework = MEGATRON) -> list[Step]:
+    """List the steps from the pointer backwards.
+
+    A release is where a run began, so going back to it would be starting afresh.
+    """
     found = [step for step in steps(run) if step.framework == framework]
     trained = [step for step in found if step.path.name != trackers.RELEASE]
-    found = trained if trained and limit != trackers.RELEASE_STEP else found
-    return [step for step in found if limit is None or step.number <= limit]
+    if pointer is None:
+        return trained or found
+    if pointer.release:
+        return [step for step in found if step not in trained]
+    return [step for step in trained if step.number <= pointer.step]
+
+
+def named_by(run: Path, pointer: Pointer | None, framework: Framework = MEGATRON) -> Step | None:
+    """Find the very step that a pointer names."""
+    if pointer is None:
+        return None
+    found = up_to(run, pointer, framework)
+    return next((step for step in found if pointer.release or step.number == pointer.step), None)
 
 
 def candidates(run: Path) -> list[Step]:
@@ -76,7 +94,7 @@ def candidates(run: Path) -> list[Step]:
         return up_to(run, trackers.pointer(trackers.read(run)), framework)
     last = [step for step in found if framework.pointer and step.path.name.endswith("last")]
     newest = max(last, key=lambda step: step.path.lstat().st_mtime, default=None)
-    found = up_to(run, (newest and newest.number) or None, framework)
+    found = up_to(run, Pointer(newest.number) if newest and newest.number else None, framework)
     return sorted(found, key=lambda step: step != newest)
 
 
@@ -98,7 +116,7 @@ def missing_parts(step: Step, *, in_place_of_another: bool = False) -> list[str]
     others = steps(step.path.parent)
     earlier = [each for each in others if each.number < step.number][:8]
     known = trackers.read(step.path.parent)
-    named = any(each.path.name == trackers.STATE and each.step == step.number for each in known)
+    named = any(each.path.name == trackers.STATE and each.pointer == step.pointer for each in known)
 
     def expected(part: str) -> bool:
         if in_place_of_another and step.framework == MEGATRON:

@@ -14,17 +14,27 @@ TEXT = "latest_checkpointed_iteration.txt"
 STATE = "latest_train_state.pt"
 TRAIN_STATE = "train_state.pt"
 RUN_CONFIG = "run_config.yaml"
-#: What a tracker may say in place of a number, and the number that stands for it here.
-RELEASE, RELEASE_STEP = "release", 0
+#: What a tracker may say in place of a number, and the name of that checkpoint's directory.
+RELEASE = "release"
 
 _MOST_BYTES = 1 << 20
 _EDITED = re.compile(r"""['"]?(?:iter_|global_step_)?(\d{1,18}|release)/?['"]?""")
 
 
+class Pointer(NamedTuple):
+    """What a tracker names. A release may have been saved at any step."""
+
+    step: int
+    release: bool = False
+
+    def __str__(self) -> str:
+        return RELEASE if self.release else str(self.step)
+
+
 class Tracker(NamedTuple):
     path: Path
-    #: None if it is empty or garbled.
-    step: int | None
+    #: None if it names nothing that we can read.
+    pointer: Pointer | None
     #: Whether the frameworks can read it as it is.
     clean: bool
 
@@ -38,32 +48,34 @@ def read(run: Path) -> list[Tracker]:
     return sorted(found, key=lambda each: -each.path.stat().st_mtime_ns)
 
 
-def pointer(trackers: list[Tracker]) -> int | None:
-    return next((each.step for each in trackers if each.step is not None), None)
+def pointer(trackers: list[Tracker]) -> Pointer | None:
+    return next((each.pointer for each in trackers if each.pointer), None)
 
 
-def _parse_text(data: bytes) -> tuple[int | None, bool]:
+def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     with suppress(ValueError):
         if (step := int(data.decode())) >= 0:
-            return step, True
+            return Pointer(step), True
     wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     found = _EDITED.fullmatch(
         data.decode("utf-16" if wide else "utf-8-sig", "replace").strip().lower()
     )
     if found is None:
         return None, False
-    return RELEASE_STEP if found[1] == RELEASE else int(found[1]), data.strip() == b"release"
+    if found[1] == RELEASE:
+        return Pointer(0, release=True), data.strip() == b"release"
+    return Pointer(int(found[1])), False
 
 
-def _parse_state(data: bytes) -> tuple[int | None, bool]:
+def _parse_state(data: bytes) -> tuple[Pointer | None, bool]:
     with suppress(parser.Damage), parser.Record.of(data) as record:
-        return record.integer("step"), True
+        numbers = record.integers("step", "release")
+        return Pointer(numbers["step"], bool(numbers.get("release"))), True
     return None, False
 
 
-def point(tracker: Path, step: int, folder: Path) -> None:
+def point(tracker: Path, target: Pointer, folder: Path) -> None:
     if tracker.name == STATE:
         durable.replace(tracker, lambda path: shutil.copyfile(folder / TRAIN_STATE, path))
     else:
-        text = RELEASE if folder.name == RELEASE else str(step)
-        durable.replace(tracker, lambda path: Path(path).write_text(text))
+        durable.replace(tracker, lambda path: Path(path).write_text(str(target)))

@@ -12,5 +12,6 @@ def wait_for_all() -> None:
     if not torch.cuda.is_initialized():
         return
     for gpu in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(gpu):  # Or waiting would make one.
+        # Waiting for a GPU that has no context would make one.
+        if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined, unused-ignore]
             torch.cuda.synchronize(gpu)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.fixes import catalog
 from nemo_ckpt_fix.storage import trackers
-from rig import caught, damage, faults, kinds, launch, restarts, run, values
+from rig import caught, command, damage, faults, kinds, launch, restarts, run, values
 from rig.mcore import MINOR, on_stock
 from rig.training import TRACKER, Job, checkpointing, step_folder, train
 
@@ -74,6 +74,27 @@ def test_the_run_resumes_from_the_step_before_and_saves_over_the_damage(folder, 
         e for e in map(json.loads, events.read_text().splitlines()) if e["kind"] == "fallback"
     ]
     assert (event["step"], event["steps_lost"]) == (10, 10)
+
+
+@pytest.mark.parametrize("step", [1, 10])
+def test_a_release_is_loaded_whatever_step_it_was_saved_at(folder, step):
+    def convert(_):
+        job = Job(folder)
+        for data in job.model.buffers():
+            data.fill_(7)
+        checkpointing.save_checkpoint(step, [job.model], None, None, 0, release=True)
+
+    def start(_):
+        job = Job(folder)
+        job.load()
+        return job.model.a.unique().tolist()
+
+    run(convert)
+    assert values(on_stock(start, hang_after=20)) == run(start) == [[7]] * 2
+    assert command("resume", folder).stdout == f"{folder / 'release'}\n"
+    if (folder / trackers.STATE).exists():
+        (folder / TRACKER).write_text("")
+        assert run(start) == [[7]] * 2 and (folder / TRACKER).read_text() == "release"
 
 
 def test_a_good_resume_reads_its_data_once(folder):

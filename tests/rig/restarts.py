@@ -79,7 +79,7 @@ def _call_a_person(run):
         step = next((step for step in whole if step.path.parent == each), None)
         for tracker in trackers.read(each):
             if step:
-                trackers.point(tracker.path, step.number, step.path)
+                trackers.point(tracker.path, step.pointer, step.path)
             else:
                 tracker.path.unlink()
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from ...errors import CheckpointError
 from ...log import rank, warn_once
 from ...patching import gates
 from ...storage import trackers
+from ...storage.trackers import Pointer
 from ..megatron import calls
 
 _UNPROTECTED = ("torch_dcp", "fsdp_dtensor")
@@ -109,16 +111,22 @@ def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -
     return result
 
 
-def _answer(run: Any, ask: Any) -> tuple[int, bool]:
-    """A step and whether it is the release, which is what `ask` returns first."""
+def _answer(run: Any, ask: Callable[[], Any], shape: tuple[object, ...] = ()) -> Any:
+    """Return upstream's answer, which begins with a step and a release flag, or an earlier step.
+
+    `shape` is what follows those two, for when a garbled tracker keeps upstream from answering.
+    """
     resume = current()
     if resume is None or resume.asking or not resume.owns(run):
-        step, release = ask()[:2]
-        return step, release
-    step = resume.step(str(run), lambda: ask()[0])
-    return step, step == trackers.RELEASE_STEP and Path(
-        run, trackers.RELEASE
-    ).is_dir() and not Path(run, "iter_0000000").is_dir()
+        return ask()
+
+    def pointer() -> Pointer:
+        nonlocal shape
+        step, release, *rest = ask()
+        shape = tuple(rest)
+        return Pointer(step, release)
+
+    return (*resume.step(str(run), pointer), *shape)
 
 
 def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
@@ -139,20 +147,14 @@ def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
 
 def resolve_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     run = gates.bind(wrapped, args, kwargs).arguments["load_dir"]
-    resume = current()
-    if resume is None or not resume.owns(run):
-        return wrapped(*args, **kwargs)
-    found = _answer(run, lambda: wrapped(*args, **kwargs))
     # Megatron-LM's also names the tracker, for its messages.
-    return (
-        (*found, os.path.join(run, trackers.TEXT))
-        if wrapped.__name__ == "_resolve_load_iteration"
-        else found
-    )
+    names_it = run and wrapped.__name__ == "_resolve_load_iteration"
+    shape = (os.path.join(run, trackers.TEXT),) if names_it else ()
+    return _answer(run, lambda: wrapped(*args, **kwargs), shape)
 
 
 def non_persistent_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Bridge's. Megatron-LM's asks read_metadata."""
+    """Return the non-persistent step that Bridge should load, skipping damaged ones."""
     run, kind, *_ = gates.bind(wrapped, args, kwargs).arguments.values()
     if kind != "global":
         return wrapped(*args, **kwargs)
