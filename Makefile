@@ -14,7 +14,7 @@ DEMO_STACK = 0.19
 SOAK_STACK ?= 0.16
 PROGRAMS ?= 100
 
-.PHONY: demo test unit explore differential lint soak restarts bench upstream matrix nemo platforms
+.PHONY: demo test unit explore differential lint soak restarts bench upstream matrix nemo platforms newest
 
 demo: $(BASE)
 	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
@@ -51,6 +51,9 @@ bench: $(TOOLS)
 
 matrix nemo platforms: $(TOOLS)
 	$(STACKS) $@ -- $(ARGS)
+
+newest:
+	python3 tests/stacks.py newest -- $(ARGS)
 
 .venv/.base:
 	python3 -m venv .venv

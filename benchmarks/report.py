@@ -116,10 +116,11 @@ def tables(results):
             for name, each in optimizer.items()
         ]
         parts.append(_table(header, rows))
-    if rounds := results.get("rounds"):
-        keys = sorted(next(iter(rounds.values())))
-        rows = [[name, *map(each.get, keys)] for name, each in rounds.items()]
-        parts.append(_table(["Busiest rank", *(key.replace("_", " ") for key in keys)], rows))
+    for part, title in (("seal", "With the seal"), ("rounds", "Busiest rank")):
+        if found := results.get(part):
+            keys = sorted(next(iter(found.values())))
+            rows = [[name, *map(each.get, keys)] for name, each in found.items()]
+            parts.append(_table([title, *(key.replace("_", " ") for key in keys)], rows))
     return "\n\n".join(parts) + "\n"
 
 

@@ -23,6 +23,7 @@ PARTS = {
     "0.21": ("0.21", "saves.py", [*OURS, *["nvrx"] * GPU, "stock"]),
     "loads": ("0.16", "loads.py", ["memory"]),
     "cold": ("0.16", "loads.py", ["cold"]),
+    "seal": ("0.16", "seal.py", []),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),
 }

@@ -19,7 +19,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from measure import medians, scratch, sharded, timed
 
-from nemo_ckpt_fix.format import index
+from nemo_ckpt_fix.storage.verify import check_sizes
 from nemo_ckpt_fix.testing import shims
 from nemo_ckpt_fix.testing.ranks import Job
 from nemo_ckpt_fix.transfer import buffers, segments
@@ -39,9 +39,8 @@ def in_both_places(save, options):
 
 def check(folder):
     """It is complete, and every record lies within its file."""
-    sizes = index.file_sizes(index.load(folder))
-    assert (folder / "metadata.json").exists()
-    assert sizes and all((folder / name).stat().st_size >= size for name, size in sizes.items())
+    report, files = check_sizes(folder)
+    assert report.ok and files
 
 
 class Megatron:

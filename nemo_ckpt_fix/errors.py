@@ -47,6 +47,14 @@ class GateError(Exception):
     """Upstream's code does not have the shape that a patch was written for."""
 
 
+class Damage(Exception):
+    """A check has proof that these bytes are not what was saved."""
+
+
+class Unknown(Exception):
+    """A check has met something that it does not recognize, which proves nothing."""
+
+
 class NotRetryable(Exception):
     """Raised from an error that must not be retried, however transient it looks."""
 

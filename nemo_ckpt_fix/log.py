@@ -1,5 +1,6 @@
 """The package's logger, which is heard even in a job that never configures logging."""
 
+import functools
 import logging
 import os
 import sys
@@ -12,9 +13,17 @@ class _LastResort(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if logger.handlers == [self] and not logging.root.handlers:
-            print(f"[nemo_ckpt_fix] {self.format(record)}", file=sys.stderr, flush=True)
+            print(self.format(record), file=sys.stderr, flush=True)
 
 
+def _name_every_line(record: logging.LogRecord) -> bool:
+    """Put our name into the message itself, since a job's format may leave the logger's out."""
+    lines = record.getMessage().splitlines()
+    record.msg, record.args = "\n".join(f"[nemo_ckpt_fix] {line}" for line in lines), ()
+    return True
+
+
+logger.addFilter(_name_every_line)
 logger.addHandler(_LastResort())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
@@ -31,11 +40,11 @@ def rank() -> int:
     return 0
 
 
-_warned: set[str] = set()
-
-
 def warn_once(text: str, *details: object) -> None:
-    """Once in a process for each text, whatever the details."""
-    if text not in _warned:
-        _warned.add(text)
-        logger.warning(text, *details)
+    """Log a warning, unless the very same one has been given lately."""
+    _warn(text % details)
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn(message: str) -> None:
+    logger.warning("%s", message)

@@ -40,7 +40,7 @@ def logged():
     """The messages that the library logs in this process."""
     lines = []
     handler = logging.Handler()
-    handler.emit = lambda record: lines.append(record.getMessage())
+    handler.emit = lambda record: lines.append(record.getMessage().removeprefix("[nemo_ckpt_fix] "))
     logging.getLogger("nemo_ckpt_fix").addHandler(handler)
     yield lines
     logging.getLogger("nemo_ckpt_fix").removeHandler(handler)

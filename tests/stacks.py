@@ -1,6 +1,6 @@
 """Install upstream stacks side by side and run the suite on each.
 
-    python tests/stacks.py ci | matrix | nemo | STACK... [--install-only] [-- PYTEST_ARGS]
+    python tests/stacks.py ci | matrix | nemo | newest | STACK... [--install-only] [-- PYTEST_ARGS]
 
 A stack is a base environment (Python and torch, which are large and shared) plus layers on
 PYTHONPATH (megatron-core, wrapt, NeMo, which are small). Everything lands in .stacks/.
@@ -23,6 +23,10 @@ ROOT = Path(__file__).resolve().parent.parent
 HOME = ROOT / ".stacks"
 #: Stacks are installed while others are tested, and two may need the same folder.
 _BUILDING = {}
+
+#: In place of a version: whichever is the newest at each run.
+NEWEST = "newest"
+_THIS_RUN = str(time.time())
 
 MCORE = {
     "0.7": "0.7.0", "0.8": "0.8.0", "0.9": "0.9.0", "0.10": "0.10.0", "0.11": "0.11.0",
@@ -47,6 +51,7 @@ BASES = {
     "torch2.14": ("3.11", "torch==2.14.1 numpy"),
     "torch2.16": ("3.13", "torch==2.16.0 numpy"),
     "debian": ("/usr/bin/python3", "torch==2.13.0 numpy"),
+    NEWEST: (None, "torch numpy build hatchling fusepy multi-storage-client"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
@@ -67,19 +72,21 @@ def nemo(release, mcore, base="nemo"):
 
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
+PRODUCT = "tests/unit tests/adam tests/product"
 WITH_UNIT = "tests/unit tests/mcore tests/product/test_deadlines.py"
 #: What differs most between releases. CI has time for the whole suite on only one.
 OLDER = "async destinations mpi no_process"
+NEWER = "future seal third_party values"
 SHORT = {
     "0.8": OLDER,
-    "0.11": OLDER,
-    "0.21": f"{OLDER} differential errors index overlaps resume reuse strategies",
+    "0.11": f"{OLDER} leaving third_party",
+    "0.21": f"{OLDER} differential errors index overlaps resume reuse strategies {NEWER}",
 }
 STACKS = {
     "0.8": Stack("0.8"),
     "0.11": Stack("0.11"),
     "0.16": Stack("0.16"),
-    "0.16-product": Stack("0.16", tests="tests/unit tests/adam tests/product"),
+    "0.16-product": Stack("0.16", tests=PRODUCT),
     "0.19": Stack("0.19", extra=(NVRX_6,)),
     "0.21": Stack("0.21", extra=(NVRX_7,)),
     "0.7-py3.10": Stack("0.7", "torch2.3", (WRAPT_17,)),
@@ -98,6 +105,8 @@ STACKS = {
     "0.21-torch2.14": Stack("0.21", "torch2.14", (NVRX_7,), WITH_UNIT),
     "0.21-torch2.16": Stack("0.21", "torch2.16", (NVRX_7,), WITH_UNIT),
     "0.16-debian": Stack("0.16", "debian", tests=WITH_UNIT),
+    NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",)),
+    "newest-product": Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), PRODUCT),
     "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
@@ -112,6 +121,7 @@ SHORTENED = {
 GROUPS = {
     "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
+    NEWEST: [NEWEST, "newest-product"],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }
 STACKS |= SHORTENED
@@ -151,7 +161,18 @@ def interpreter(base):
         subprocess.run([python, "-m", "venv", folder], check=True, env=selected)
         pip(folder / "bin/python", *packages.split(), *COMMON.split())
 
-    return str(once(base, packages + COMMON, build) / "bin/python")
+    python = str(once(base, packages + COMMON, build) / "bin/python")
+    if base == NEWEST:
+        once("newest-upgrade", _THIS_RUN, lambda folder: upgrade(python, folder))
+    return python
+
+
+def upgrade(python, folder):
+    """In place, since torch is gigabytes."""
+    pip(python, "--upgrade", "torch", "wrapt")
+    listed = subprocess.check_output([python, "-m", "pip", "freeze"], text=True)
+    print(*re.findall(r"^(?:torch|wrapt)==.*", listed, re.MULTILINE), file=sys.stderr)
+    folder.mkdir()
 
 
 def layer(requirement):
@@ -160,20 +181,26 @@ def layer(requirement):
     Only its Python code is used, so a wheel built for another Python or libc serves.
     """
     old = re.fullmatch(r"megatron-core==0\.([7-9]|1[0-3])\..*|wrapt==1\.14.*", requirement)
+    unpinned = "==" not in requirement
     platforms = ("manylinux2014", "manylinux_2_28", "manylinux_2_39")
     options = [f"--platform={name}_{os.uname().machine}" for name in platforms]
     options += ["--ignore-requires-python", "--only-binary=:all:"]
-    options += [f"--python-version={'3.10' if old else '3.12'}"]
+    major, minor = (3, 10) if old else max((3, 12), sys.version_info[:2] if unpinned else ())
+    options += [f"--python-version={major}.{minor}"]
 
     def build(folder):
         pip(sys.executable, "--no-deps", "--target", folder, *options, requirement)
+        if unpinned:
+            print(*(each.stem for each in folder.glob("*.dist-info")), file=sys.stderr)
 
-    return str(once(requirement.replace("==", "-"), requirement, build))
+    recipe = _THIS_RUN if unpinned else requirement
+    return str(once(requirement.replace("==", "-"), recipe, build))
 
 
 def prepare(stack):
     """The interpreter and the environment variables that select a stack."""
-    layers = [layer(name) for name in (f"megatron-core=={MCORE[stack.mcore]}", *stack.extra)]
+    core = "megatron-core" if stack.mcore == NEWEST else f"megatron-core=={MCORE[stack.mcore]}"
+    layers = [layer(name) for name in (core, *stack.extra)]
     path = os.pathsep.join([str(ROOT), *layers])
     own = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
     return interpreter(stack.base), {**os.environ, **own}

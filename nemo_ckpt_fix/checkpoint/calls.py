@@ -4,22 +4,41 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from .. import metrics
 from ..errors import CheckpointError
 
+_has_paused: ContextVar[bool] = ContextVar("has paused the collector", default=False)
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Planning makes so many objects that the cycle collector would take much of its time."""
-    was_on = gc.isenabled()
+    """Pause the cycle collector. Planning makes so many objects that it would take much time."""
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
+    token = _has_paused.set(True)
     try:
         yield
     finally:
-        if was_on:
-            gc.enable()
+        _has_paused.reset(token)
+        gc.enable()
+
+
+@contextmanager
+def collector_running() -> Iterator[None]:
+    """Lift our pause while data moves through code that may leave tensors in reference cycles."""
+    if gc.isenabled() or not _has_paused.get():
+        yield
+        return
+    gc.enable()
+    try:
+        yield
+    finally:
+        gc.disable()
 
 
 @contextmanager

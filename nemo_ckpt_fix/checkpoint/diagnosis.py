@@ -5,24 +5,27 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
+from ..format.index import Entry
 from ..format.layout import MARKER
 from ..stock_errors import combine
-from ..storage import verify
+from ..storage import small_files, verify
+from ..storage.report import Problem, Report, check_twice
 from ..storage.runs import Step
-from ..storage.verify import Problem
+from ..storage.source import refresh
+from . import witnesses
 from .calls import is_remote, shown
 
 #: Upstream's words, and what they mean. None of these is damage.
-_RIDDLES = {
+_ERROR_HINTS = {
     r"(Missing key in checkpoint state_dict: |KeyError: )\S*_extra_state": (
         "The model has an _extra_state that the checkpoint lacks, as after a change of Transformer"
         " Engine's version or of the layer spec. To skip such keys, load with strict='log_all'"
@@ -44,19 +47,34 @@ _RIDDLES = {
 }
 
 
+class Finding(NamedTuple):
+    """Damage as one rank has seen it twice, with all that another needs to look for itself."""
+
+    rank: int
+    problem: Problem
+    #: None for a small file, and for one that is missing.
+    record: Entry | None = None
+    #: The id in the seal that it was checked against.
+    save: str | None = None
+
+
 @dataclass
 class Evidence:
     """What one rank met in its last attempt."""
 
-    damage: Problem | None = None
+    damage: Finding | None = None
     #: A file that it could not find, and a tensor in it.
     missing: Problem | None = None
-    #: It came as far as reading records, so the marker was understood.
-    has_read: bool = False
     has_checked_common: bool = False
-    has_scanned_index: bool = False
-    bytes: int = 0
-    unchecked: int = 0
+    #: By folder.
+    indexes: dict[str, Report] = field(default_factory=dict)
+    #: By file and offset, each record's length and whether it has passed a check.
+    read: dict[tuple[str, int], tuple[int, bool]] = field(default_factory=dict)
+
+    def tally(self) -> tuple[int, int]:
+        """Count the bytes that were read, and those of them that were not checked."""
+        unchecked = (length for length, is_checked in self.read.values() if not is_checked)
+        return sum(length for length, _ in self.read.values()), sum(unchecked)
 
 
 def damaged(path: Any, problem: Problem) -> DamagedCheckpointError:
@@ -79,39 +97,58 @@ def nothing_whole(skipped: Sequence[tuple[Step, Problem]], also: Sequence[type])
 
 def explain(path: Any, evidence: Evidence, error: BaseException, group: Any) -> BaseException:
     """The error to raise in place of one that all of the group's ranks have raised."""
-    found = None
+    found = dissenter = None
     if not isinstance(error, dist.DistBackendError) and not is_remote(path):
         with suppress(CheckpointError):
-            found = LockStep(f"examining {shown(path)}", group).run(
-                lambda attempt: proof(Path(path), evidence, attempt)
+            found, dissenter = LockStep(f"examining {shown(path)}", group).run(
+                lambda attempt: _examine(Path(path), evidence, attempt)
             )
+    if found and dissenter is None:
+        text = f"rank {found.rank}: the checkpoint is damaged: {found.problem}"
+        cause = damaged(path, found.problem)
+        return combine(f"loading {shown(path)} failed: {text}", (found.rank,), [cause, error])
     if found:
-        rank, problem = found
-        cause = damaged(path, problem)
-        text = f"loading {shown(path)} failed: rank {rank}: the checkpoint is damaged: {problem}"
-        return combine(text, (rank,), [cause, error])
-    for words, meaning in _RIDDLES.items():
+        text = (
+            f"{error}\nRank {dissenter} finds nothing wrong with {found.problem.file}, so it may be"
+            f" whole. The host of rank {found.rank} may have a stale cache, or be failing."
+        )
+        return combine(text, (found.rank,), [error])
+    for words, meaning in _ERROR_HINTS.items():
         if re.search(words, str(error)):
             return combine(f"{error}\n{meaning}", getattr(error, "ranks", ()), [error])
     return error
 
 
-def proof(folder: Path, evidence: Evidence, attempt: Attempt) -> tuple[int, Problem] | None:
-    """The same on all ranks: the first rank that has proof of damage, and the proof."""
-    rank, leads = attempt.root.rank, attempt.root.index == 0
-    own = (
-        evidence.damage and (rank, evidence.damage),
-        evidence.missing and (rank, evidence.missing),
-    )
+def _examine(
+    folder: Path, evidence: Evidence, attempt: Attempt
+) -> tuple[Finding | None, int | None]:
+    """Return the first rank's finding, and a rank that does not share it. A collective."""
+    rank = attempt.root.rank
+    own = evidence.damage, evidence.missing and Finding(rank, evidence.missing)
     damage, missing = attempt.round("evidence", own, lambda a, b: (a[0] or b[0], a[1] or b[1]))
-    if damage or missing:
-        found = damage or missing
-    else:
-        problem = verify.small_files(folder, marker=not evidence.has_read) if leads else None
-        found = attempt.round("small files", problem and (rank, problem))
-    if found and found[1].message.startswith(verify.MISSING):
-        return found if _is_missing_for_all(folder, found[1].file, attempt) else None
-    return found  # type: ignore[no-any-return]
+    found: Finding | None = damage or missing
+    if found is None:
+        problem = check_twice(folder, small_files.check).damage if attempt.root.index == 0 else None
+        found = attempt.round("small files", problem and Finding(rank, problem))
+    if found is None:
+        return None, None
+    if found.problem.is_absence:
+        return found if _is_missing_for_all(folder, found.problem.file, attempt) else None, None
+    return found, witnesses.dissenter(attempt, found.rank, lambda: _sees(folder, found))
+
+
+def _sees(folder: Path, found: Finding) -> bool:
+    """Whether this rank finds that file damaged too, or has no such file."""
+    refresh(folder / found.problem.file)
+    report = Report(folder)
+    if found.record is None:
+        small_files.check(report)
+        return report.damage is not None
+    small_files.find_seal(report)
+    if report.seal and report.seal.id != found.save:
+        return False
+    verify.check_records(report, [found.record])
+    return report.damage is not None
 
 
 def _is_missing_for_all(folder: Path, name: str, attempt: Attempt) -> bool:

@@ -20,13 +20,17 @@ from ..distributed.channel import add_up
 from ..distributed.failures import interruption
 from ..distributed.lockstep import ALONE, LockStep
 from ..errors import CheckpointError, DamagedCheckpointError, Retryable
-from ..format.layout import MARKER
+from ..format.index import Entry
+from ..format.layout import COMMON, INDEX, MARKER
+from ..format.seal import Seal
 from ..stock_errors import combine
-from ..storage import commit
-from ..storage.verify import Problem
+from ..storage import commit, small_files
+from ..storage.report import Problem, Report, check_twice
+from ..storage.stage import exists
 from . import diagnosis, resume
 from .calls import collector_paused, is_remote, shown
-from .diagnosis import Evidence
+from .diagnosis import Evidence, Finding
+from .lineage import HISTORY
 
 T = TypeVar("T")
 Fingerprint = tuple[int, ...] | None
@@ -98,15 +102,59 @@ class Load:
     error: Sequence[type] = ()
     evidence: Evidence = field(default_factory=Evidence)
 
-    def found(self, problem: Problem) -> None:
-        """Damage that a second look has confirmed. Returns only to a job that is salvaging."""
+    def check_index(self, folder: str) -> Report:
+        """Check an index, once in each attempt. The report has its seal."""
+        if folder not in self.evidence.indexes:
+            self.evidence.indexes[folder] = self._check(folder, small_files.check_index)
+        return self.evidence.indexes[folder]
+
+    def check_common_state(self, *, may_be_in_index: bool) -> None:
+        """Check common.pt, once in each attempt.
+
+        With `may_be_in_index`, upstream would take the state from the index, but for that file.
+        """
+        if self.evidence.has_checked_common or not os.path.isfile(Path(self.path, COMMON)):
+            return
+        self.evidence.has_checked_common = True
+
+        def check(report: Report) -> None:
+            if exists(report.path / INDEX):
+                small_files.find_seal(report)
+            in_index = may_be_in_index and small_files.is_common_state_in_index(report)
+            small_files.check_common(report, in_index=in_index)
+
+        for problem in self._check(os.fspath(self.path), check).problems:
+            if problem.message == small_files.NOT_ITS_OWN:
+                self._refuse(f"{problem}. If an earlier save has left it there, remove it")
+
+    def _check(self, folder: str, check: Callable[[Report], None]) -> Report:
+        report = check_twice(Path(folder), check)
+        if report.error:
+            raise report.error
+        # Upstream has its own words for a file that is missing.
+        if report.damage and not report.damage.is_absence:
+            self.found(report.damage)
+        if report.unrecognized and log.rank() == 0:
+            log.warn_once("%r: %s", folder, report.notes[0])
+        return report
+
+    def found(self, problem: Problem, record: Entry | None = None) -> None:
+        """Fail the load for what this rank has seen twice. Other ranks decide if it is damage."""
         if not settings.current().salvage:
-            self.evidence.damage = problem
-            raise diagnosis.damaged(self.path, problem)
+            seal = self._seal()
+            self.evidence.damage = Finding(log.rank(), problem, record, seal.id if seal else None)
+        self._refuse(str(problem))
+
+    def _refuse(self, why: str) -> None:
+        if not settings.current().salvage:
+            raise CheckpointError(f"{shown(self.path)} has failed a check: {why}")
         log.logger.warning(
             "rank %d: %s is damaged, and is loaded all the same (NEMO_CKPT_FIX_SALVAGE): %s",
-            log.rank(), shown(self.path), problem,
+            log.rank(), shown(self.path), why,
         )  # fmt: skip
+
+    def _seal(self) -> Seal | None:
+        return next((each.seal for each in self.evidence.indexes.values()), None)
 
     def alone(self, read: Callable[[Fingerprint], T]) -> T:
         """Read a part of the checkpoint that needs no other rank."""
@@ -132,6 +180,8 @@ class Load:
         if group is ALONE and getattr(resume.current(), "together", False):
             group = None
         result, record = self._in_lock_step(read, group, subgroups, rollback)
+        if seal := self._seal():
+            HISTORY.note_load(seal.lineage)
         metrics.publish_load(record)
         return result
 
@@ -150,8 +200,7 @@ class Load:
                 # No rank reads before all have looked, so all have seen the same checkpoint.
                 attempt.round("load")
                 result = read(found, attempt)
-            own = self.evidence.bytes, self.evidence.unchecked
-            size, unchecked = attempt.round("tally", own, add_up)
+            size, unchecked = attempt.round("tally", self.evidence.tally(), add_up)
             seconds = time.monotonic() - began
             return result, metrics.LoadRecord(
                 str(self.path), size, unchecked, seconds, attempt.number

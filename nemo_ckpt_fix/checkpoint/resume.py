@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +15,11 @@ from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
 from ..stock_errors import combine
 from ..storage import commit, notes, runs, trackers
+from ..storage.report import MISSING, Problem
 from ..storage.runs import Step
+from ..storage.stage import exists
 from ..storage.trackers import Pointer
-from ..storage.verify import MISSING, Problem
-from . import diagnosis
+from . import diagnosis, witnesses
 
 T = TypeVar("T")
 #: As the frameworks say it.
@@ -196,7 +198,7 @@ def objection(
     commit.settle(runs.weights(step.path), defer=defer)
     absent = runs.missing_parts(step, in_place_of_another=stand_in) if needed else []
     lacking = (Problem(part, None, MISSING) for part in absent if part in needed)
-    return known_damage(step.path) or runs.glance(step) or next(lacking, None)
+    return known_damage(step.path) or runs.glance(step, needed) or next(lacking, None)
 
 
 def _first_sound(
@@ -211,25 +213,55 @@ def _first_sound(
         if not steps or steps[0].number != pointer or not runs.has_weights(steps[0]):
             steps, chosen = [], pointer
         for step in steps:
-            looks = (objection(step, needed, stand_in=bool(skipped)) for _ in range(2))
-            if not (problem := next(looks) and next(looks)):
+            if not (problem := objection(step, needed, stand_in=bool(skipped))):
                 chosen = step.number
                 break
             skipped.append((step, problem))
     skipped, chosen = attempt.round("steps", (skipped, chosen) if attempt.root.index == 0 else None)
-    absent = [(s.path, p.file) for s, p in skipped if p.message.startswith(MISSING)]
-    agreed = all(path.is_dir() and not os.path.lexists(path / name) for path, name in absent)
-    return (skipped, chosen) if attempt.round("missing", agreed, operator.and_) else ([], pointer)
+    # This rank may know the run by another path than the leader does.
+    skipped = [(step._replace(path=run / step.path.name), problem) for step, problem in skipped]
+    if skipped and not _is_agreed(skipped, needed, attempt):
+        return [], pointer
+    return skipped, chosen
+
+
+def _is_agreed(
+    skipped: list[tuple[Step, Problem]], needed: tuple[str, ...], attempt: Attempt
+) -> bool:
+    """Whether the other ranks see what the leader has against these steps. A collective."""
+
+    def sees_damage() -> bool:
+        with suppress(OSError):
+            return all(
+                not step.path.is_dir() or objection(step, needed, stand_in=number > 0, defer=True)
+                for number, (step, _) in enumerate(skipped)
+            )
+        return False
+
+    # Storage that is unshared or unmounted also looks like absent files.
+    absent = [(step.path, problem.file) for step, problem in skipped if problem.is_absence]
+    is_gone = all(path.is_dir() and not os.path.lexists(path / name) for path, name in absent)
+    if not attempt.round("missing", is_gone, operator.and_):
+        return False
+    return witnesses.dissenter(attempt, attempt.root.ranks[0], sees_damage) is None
 
 
 def needed_for_a_restart(run: Path) -> set[int]:
-    """The last whole step, as far as can be known without reading data, and the pointer's.
+    """Return the steps that clean-up has to keep. Storage's errors are raised.
 
+    A checkpoint may go once a later one is whole, as far as can be known without reading data.
     Even a damaged one has to stay while the pointer names it: an absent step is no proof.
     """
-    steps = [step for step in runs.candidates(_real(run)) if not known_damage(step.path)]
-    # A copy of a run may have touched every step.
-    sound = (step for step in steps if step.path.exists() and not runs.glance(step))
-    whole = next(filter(runs.is_untouched, steps), None) or next(sound, None)
-    named = {each.pointer.step for each in trackers.read(run) if each.pointer}
-    return named | {whole.number} if whole else named
+    run, last_whole = _real(run), None
+    for step in runs.candidates(run):
+        if known_damage(step.path) or not exists(step.path) or not runs.looks_whole(step):
+            continue
+        if runs.is_untouched(step):
+            last_whole = step.number
+            break
+        if last_whole is None:  # A copy of a run may have touched every step.
+            last_whole = step.number
+    recent = [step for step in runs.steps(run) if step.number >= (last_whole or 0)]
+    # Of a format that we do not know, no step would ever count as whole. That is left to upstream.
+    kept = {step.number for step in recent if exists(step.path) and runs.has_weights(step)}
+    return kept | {each.pointer.step for each in trackers.read(run) if each.pointer}

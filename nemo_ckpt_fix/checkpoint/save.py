@@ -10,8 +10,10 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import PatchError
 from ..log import logger, warn_once
+from ..storage.sealing import Opener
 from . import writers
 from .calls import collector_paused, recording_failure, shown
+from .lineage import HISTORY
 from .transaction import State, Transaction
 
 T = TypeVar("T")
@@ -23,6 +25,8 @@ class Save:
     blocking: bool
     #: Why it cannot be staged, or "".
     unstaged: str = ""
+    #: Opens a file of the destination, if that is on remote storage.
+    open_remote: Opener | None = None
     always_stage: bool = False
     #: What the names of some shards begin with.
     hint: str = ""
@@ -34,17 +38,21 @@ class Save:
     transaction: Transaction = field(init=False)
 
     def __post_init__(self) -> None:
-        self.transaction = Transaction(self.path, blocking=self.blocking)
+        self.transaction = self._new_transaction()
         self._what = f"saving {shown(self.path)}"
+        self._lineage = HISTORY.next_save()
         self._began = time.monotonic()
         self._pause, self._retries, self._transport = 0.0, 0, ""
+
+    def _new_transaction(self) -> Transaction:
+        return Transaction(self.path, blocking=self.blocking, open_remote=self.open_remote)
 
     def run(self, upstream: Callable[[Transaction, Attempt], T]) -> T:
         """`upstream` plans and, if the save is blocking, writes. If not, finalize() ends it."""
 
         def body(attempt: Attempt) -> T:
             self._retries = attempt.number
-            transaction = self.transaction = Transaction(self.path, blocking=self.blocking)
+            transaction = self.transaction = self._new_transaction()
             with transaction.entered():
                 self._begin(attempt)
                 # Before upstream's first look at a tensor: it copies and pickles some as it plans.
@@ -54,7 +62,7 @@ class Save:
                     callback()
                 transaction.flush()
                 if self.blocking or result is None:
-                    transaction.commit(attempt)
+                    transaction.commit(attempt, self._lineage)
                 else:
                     transaction.detach(attempt)
             return result
@@ -79,8 +87,9 @@ class Save:
         attempt.round("unstaged")
         if attempt.root.index == 0:
             warn_once(
-                "saving as stock does, without staging or retries: %s. A save that fails or is"
+                "%s: saving as stock does, without staging or retries: %s. A save that fails or is"
                 " killed there can damage the checkpoint that it replaces",
+                shown(self.path),
                 obstacle,
             )
 
@@ -106,7 +115,7 @@ class Save:
                     LockStep(self._what, retry=True, error=self.error, path=self.path).run(
                         write_index
                     )
-                    transaction.commit(attempt)
+                    transaction.commit(attempt, self._lineage)
 
         self._in_lock_step(body)
 

@@ -11,10 +11,9 @@ import functools
 import itertools
 import operator
 import os
-import pickle
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
 from pathlib import Path
@@ -23,12 +22,15 @@ from typing import Any
 from .. import settings
 from ..distributed.attempt import Attempt
 from ..distributed.channel import add_up
-from ..errors import NotRetryable
-from ..format import index, layout
-from ..storage import commit, destination, durable
+from ..errors import NotRetryable, Unknown
+from ..format.layout import INDEX, MARKER
+from ..format.seal import Lineage
+from ..log import warn_once
+from ..storage import commit, destination, sealing
+from ..storage.sealing import Folder, Opener
 from ..storage.stage import Stage
-from ..transfer.writer import WriteJob
-from . import sharing, writers
+from ..transfer.job import Job
+from . import inventory, sharing, writers
 
 
 class State(Enum):
@@ -78,7 +80,7 @@ def writing_to(folder: Any) -> "Transaction | None":
 
 
 class Transaction:
-    def __init__(self, path: Any, *, blocking: bool) -> None:
+    def __init__(self, path: Any, *, blocking: bool, open_remote: Opener | None = None) -> None:
         #: As the caller gave it.
         self.path = path
         #: Training waits until the files are written, so there is no need for a snapshot.
@@ -86,16 +88,21 @@ class Transaction:
         self.state = State.OPEN
         #: None where storage or format allows no staging.
         self.stage: Stage | None = None
-        #: None if a writer other than ours does the writing.
-        self.job: WriteJob | None = None
+        #: None if upstream writes in its own processes, or with a writer that we do not know.
+        self.job: Job | None = None
         #: Upstream has come as far as the marker. Only the leader knows.
         self.marked = False
         #: The wrapped functions that this save has come through.
         self.entry_points: list[object] = []
         #: Called if upstream's validation and planning succeed.
         self.once_planned: list[Callable[[], object]] = []
+        #: Called on the leader once the index is sealed, and before the commit.
+        self.once_sealed: list[Callable[[], object]] = []
         #: Over all ranks, once committed: bytes written, and files that were written again.
         self.bytes = self.rewrites = 0
+        self._open_remote = open_remote
+        #: A second writer has written here, so that the job's word on its files may be stale.
+        self._is_written_twice = False
         self._number = next(_numbers)
         self._destination: Path | None = None
         self._leads = False
@@ -177,7 +184,10 @@ class Transaction:
             and TRANSITIONS[each.state]
         ]
 
-    def plan(self, job: WriteJob) -> None:
+    def plan(self, job: Job) -> None:
+        if self.state is not State.OPEN:
+            self._is_written_twice = True
+            return
         self.move(State.PLANNED)
         self.job = job
 
@@ -209,9 +219,11 @@ class Transaction:
         if self._leads and self.stage:
             self.stage.flush()
 
-    def commit(self, attempt: Attempt) -> None:
+    def commit(self, attempt: Attempt, lineage: Lineage) -> None:
         self._catch_up(State.WRITTEN)
         if self.stage is None:  # Upstream has written the marker itself.
+            if attempt.round("marked", self.marked, max):
+                self._seal(attempt, lineage)
             self._tally(attempt)
             self.move(State.COMMITTED)
             return
@@ -221,7 +233,7 @@ class Transaction:
             return
         if self._leads:
             self._refuse_to_interrupt()
-        shards = self._check_index(self.stage, attempt)
+        shards = self._seal(attempt, lineage)
         earlier = [e for e in self._others() if e._number < self._number and not e._running]
         for each in earlier:
             each._give_way()
@@ -250,29 +262,26 @@ class Transaction:
         """Another tool's wrapper may skip the save, or make it somewhere else."""
         return self._leads and not self.marked and (stage.direct or not os.listdir(stage.new))
 
-    def _check_index(self, stage: Stage, attempt: Attempt) -> list[str]:
-        """Every record must lie within its file. Returns the files' names, on the leader.
-
-        Each rank looks at its own files: it sees their true sizes, and has few.
-        """
-        needed: dict[int, dict[str, int]] = {}
-        sizes = {}
-        if self._leads:
-            # With its real classes, as a load will read it. This save has just written it.
-            with open(stage.folder / layout.INDEX, "rb") as stream:
-                sizes = index.file_sizes(pickle.load(stream))
-        for name, size in sizes.items():
-            needed.setdefault(layout.writer_of(name) % attempt.root.size, {})[name] = size
-
-        def split(by_rank: dict[int, Any], ranks: range) -> dict[int, Any]:
-            return {rank: by_rank[rank] for rank in ranks if rank in by_rank}
-
-        own = attempt.round("index", needed if self._leads else None, split=split)
-        for name, size in own.get(attempt.root.index, {}).items():
-            _check_size(stage.folder / name, size)
-            if self.job is None:
-                durable.sync(stage.folder / name)
-        return [name for files in needed.values() for name in files]
+    def _seal(self, attempt: Attempt, lineage: Lineage) -> list[str]:
+        """Seal every rank's files. Returns their names, on the leader."""
+        folder = Folder(str(self.folder), self._open_remote, is_live=self.stage is None)
+        written = self.job.result().files if self.job and not self._is_written_twice else None
+        files = inventory.gather(folder, written, attempt)
+        if attempt.root.index:
+            return []
+        try:
+            marker = (Folder(str(self.stage.new)) if self.stage else folder).read(MARKER)
+            if files is not None:
+                sealing.seal_index(folder, marker, files, attempt.root.size, lineage)
+            elif self.stage:  # The zarr format, which has no index, is never staged.
+                os.stat(self.stage.folder / INDEX)
+                raise Unknown("its index is not one that we know")
+        except (Unknown, PermissionError) as error:
+            warn_once("%r is saved, but not sealed: %s", str(self.path), error)
+        for callback in self.once_sealed:
+            callback()
+            self.flush()
+        return [file.name for file in files or ()]
 
     def _give_way(self) -> None:
         """An earlier save that writes in the destination itself must not outlast a later commit."""
@@ -286,8 +295,8 @@ class Transaction:
             self.job.close("a later save to the same directory began its commit")
 
     def _tally(self, attempt: Attempt) -> None:
-        locations, rewrites = self.job.result() if self.job else ([], 0)
-        own = sum(each.length for each in locations), rewrites
+        files, _, rewrites = self.job.result() if self.job else (None, [], 0)
+        own = sum(file.size for file in files or ()), rewrites
         self.bytes, self.rewrites = attempt.round("tally", own, add_up)
 
     def abort(self) -> None:
@@ -306,9 +315,3 @@ class Transaction:
         if self._leads and self.stage:
             in_place = self.state is State.ABORTED and self.stage.direct
             destination.discard(self.stage, files_in_place=in_place)
-
-
-def _check_size(path: Path, needed: int) -> None:
-    with suppress(FileNotFoundError):  # The leader looks for all files, and says what is missing.
-        if (size := os.stat(path).st_size) < needed:
-            raise EOFError(f"{str(path)!r} has {size} bytes, but the index needs {needed}")

@@ -11,7 +11,7 @@ from ..distributed.attempt import Attempt, current
 from ..distributed.channel import add_up
 from ..log import logger
 from ..transfer import gpu
-from ..transfer.writer import WriteJob
+from ..transfer.job import Job
 
 _STALL_WITHOUT_A_GROUP = 1800.0
 
@@ -33,7 +33,7 @@ def wait_for_gpus() -> None:
         raise TimeoutError(f"the GPU has not finished its queued work: {error}") from None
 
 
-def all_ended(job: WriteJob | None, attempt: Attempt, *, blocking: bool) -> bool:
+def all_ended(job: Job | None, attempt: Attempt, *, blocking: bool) -> bool:
     """Whether every rank has finished writing, or any has failed.
 
     Short rounds keep a slow writer from looking like a missing rank.
@@ -52,7 +52,7 @@ def all_ended(job: WriteJob | None, attempt: Attempt, *, blocking: bool) -> bool
             return bool(failed or not running)
 
 
-def confirm(job: WriteJob | None, attempt: Attempt) -> None:
+def confirm(job: Job | None, attempt: Attempt) -> None:
     """Return once every rank's files are on storage."""
     all_ended(job, attempt, blocking=True)
     if job and not job.running:
@@ -60,7 +60,7 @@ def confirm(job: WriteJob | None, attempt: Attempt) -> None:
     attempt.round("written")
 
 
-def announce(job: WriteJob | None, attempt: Attempt) -> None:
+def announce(job: Job | None, attempt: Attempt) -> None:
     """Only a warning: file systems compress, and some make their figures up."""
     size = attempt.round("planned", job.size if job else 0, operator.add)
     if job and attempt.root.index == 0:
@@ -72,7 +72,7 @@ def announce(job: WriteJob | None, attempt: Attempt) -> None:
                 )  # fmt: skip
 
 
-def run(job: WriteJob, attempt: Attempt) -> None:
+def run(job: Job, attempt: Attempt) -> None:
     # With cached plans, nothing else keeps a rank from writing while rank 0 still checks.
     announce(job, attempt)
     job.start()

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from ..storage import runs, trackers
+from ..storage.report import MISSING
 from ..storage.runs import Step
-from ..storage.verify import MISSING
 from .verify import check
 
 
@@ -32,12 +32,18 @@ def _newest_whole(run: Path, quick: bool, skipped: list[dict[str, str]]) -> Step
     for step in runs.candidates(run):
         report = runs.examine(step, check, quick)
         for part in runs.missing_parts(step, in_place_of_another=bool(skipped)):
-            report.add(part, None, MISSING)
-        if report.ok:
+            report.add_damage(part, None, MISSING)
+        why = next(map(str, (*report.problems, *report.notes)), "")
+        if report.error:
+            raise _NoAnswer(f"{step.path.name} may be whole, but cannot be checked: {report.error}")
+        if not report.damage:
+            if report.verdict == "unknown":
+                print(
+                    f"nemo-ckpt-fix: nothing is proved against {step.path.name}, but: {why}",
+                    file=sys.stderr,
+                )
             return step
-        problem = str(report.problems[0])
-        if report.storage_failed:
-            raise _NoAnswer(f"{step.path.name} may be whole, but cannot be checked: {problem}")
+        problem = str(report.damage)
         skipped.append({"path": str(step.path), "problem": problem})
         print(f"nemo-ckpt-fix: skipping {str(step.path)!r}: {problem}", file=sys.stderr)
     raise _NoAnswer("no step up to the run's pointer is whole")

@@ -11,12 +11,14 @@ from typing import Any
 
 from ..format.layout import MARKER
 from ..storage import runs
-from ..storage.verify import Report, verify
+from ..storage.report import Report
+from ..storage.verify import verify
 
 #: NeMo's deepest is RUN/VERSION/checkpoints/NAME/weights.
 _MOST_DEPTH = 5
 _STEP = re.compile(r"(?:iter_|step[=_])(\d+)")
 _SHOWN_PROBLEMS = 10
+_LABELS = {"whole": "ok", "damaged": "BAD", "unknown": "UNKNOWN"}
 
 
 def _whole_of(path: Path) -> Path:
@@ -78,14 +80,28 @@ def _good(reports: list[Report]) -> str | None:
 
 
 def _show(report: Report, quick: bool) -> None:
-    checked = (
-        f"{report.records} records, {report.bytes / 1e6:,.1f} MB{', no CRCs' if quick else ''}"
-    )
-    print(f"ok   {report.path}  ({checked})" if report.ok else f"BAD  {report.path}")
+    facts = [f"{report.records} records", f"{report.bytes / 1e6:,.1f} MB"]
+    facts += ["sealed" if report.seal else "not sealed", *["no CRCs"] * quick]
+    checked = f"  ({', '.join(facts)})" if report.ok else ""
+    print(f"{_LABELS[report.verdict]:<4} {report.path}{checked}")
     for line in (*report.problems[:_SHOWN_PROBLEMS], *report.notes):
         print(f"       {line}")
     if report.problem_count > _SHOWN_PROBLEMS:
         print(f"       and {report.problem_count - _SHOWN_PROBLEMS} more problems")
+
+
+def _as_json(report: Report) -> dict[str, object]:
+    return {
+        "path": str(report.path),
+        "ok": report.ok,
+        "verdict": report.verdict,
+        "sealed": report.seal is not None,
+        "problems": [problem._asdict() for problem in report.problems],
+        "problem_count": report.problem_count,
+        "notes": report.notes,
+        "records": report.records,
+        "bytes": report.bytes,
+    }
 
 
 def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -117,12 +133,7 @@ def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
         "ok": not error and all(report.ok for report in reports),
         "error": error,
         "newest_good": newest,
-        "checkpoints": [
-            {name: value for name, value in vars(each).items() if name != "storage_failed"}
-            | {"path": str(each.path), "ok": each.ok}
-            | {"problems": [problem._asdict() for problem in each.problems]}
-            for each in reports
-        ],
+        "checkpoints": [_as_json(report) for report in reports],
     }
 
 

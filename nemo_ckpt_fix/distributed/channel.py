@@ -148,10 +148,14 @@ class Channel:
 
     def _drain(self, limit: float) -> None:
         """In order, so that a handler's round follows the one that it has interrupted."""
-        with self._turn:
+        if not self._turn.acquire(timeout=limit):
+            return
+        try:
             while self._queue:
                 round_, outcome = self._queue.popleft()
                 deliver(outcome, partial(round_, time.monotonic() + limit))
+        finally:
+            self._turn.release()
 
     def _round(
         self, message: _Message, merge: Merge, split: Split | None, deadline: float

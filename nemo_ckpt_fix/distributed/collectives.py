@@ -67,17 +67,21 @@ def _gather_objects(round_: Round, channel: Channel, own: Any, root: int | None,
             out[index] = own if index == channel.index else pickle.loads(part)
 
 
-def barrier(group: Any = None, async_op: bool = False, *_: Any, **__: Any) -> _Call:
+def barrier(
+    group: Any = None, async_op: bool = False, device_ids: Any = None, timeout: Any = None
+) -> _Call:
     return _Call(group, lambda round_, _: round_(), (), async_op)
 
 
-def all_gather_object(object_list: Any, obj: Any, group: Any = None, **_: Any) -> _Call:
+def all_gather_object(
+    object_list: Any, obj: Any, group: Any = None, weights_only: bool = False
+) -> _Call:
     return _Call(group, partial(_gather_objects, own=obj, root=None, out=object_list))
 
 
 def gather_object(
     obj: Any, object_gather_list: Any = None, dst: int | None = None, group: Any = None,
-    group_dst: int | None = None, **_: Any,
+    group_dst: int | None = None, weights_only: bool = False,
 ) -> _Call:  # fmt: skip
     def on_host(round_: Round, channel: Channel) -> None:
         _gather_objects(round_, channel, obj, _index(channel, dst, group_dst), object_gather_list)
@@ -87,7 +91,7 @@ def gather_object(
 
 def broadcast_object_list(
     object_list: Any, src: int | None = None, group: Any = None, device: Any = None,
-    group_src: int | None = None, **_: Any,
+    group_src: int | None = None, weights_only: bool = False,
 ) -> _Call:  # fmt: skip
     def on_host(round_: Round, channel: Channel) -> None:
         if channel.index != _index(channel, src, group_src):
@@ -100,7 +104,8 @@ def broadcast_object_list(
 
 def scatter_object_list(
     scatter_object_output_list: Any, scatter_object_input_list: Any = None,
-    src: int | None = None, group: Any = None, group_src: int | None = None, **_: Any,
+    src: int | None = None, group: Any = None, group_src: int | None = None,
+    weights_only: bool = False,
 ) -> _Call:  # fmt: skip
     def split(parts: dict[int, bytes], ranks: range) -> dict[int, bytes]:
         return {index: parts[index] for index in ranks}
@@ -218,13 +223,21 @@ def _on_the_group(call: _Call, wrapped: Any, args: Any, kwargs: Any) -> Any:
     return work
 
 
+def _describe(describe: Callable[..., _Call], args: Any, kwargs: Any) -> _Call:
+    """Say how the host would do a call. With an argument that we do not know, it cannot."""
+    known = describe.__code__.co_varnames[: describe.__code__.co_argcount]
+    call = describe(*args[: len(known)], **{k: v for k, v in kwargs.items() if k in known})
+    others = [*args[len(known) :], *(value for name, value in kwargs.items() if name not in known)]
+    return call if all(each is None for each in others) else call._replace(on_host=None)
+
+
 def _redirect(
     describe: Callable[..., _Call], wrapped: Any, _: object, args: Any, kwargs: Any
 ) -> Any:
     attempt = current()
     if attempt is None:
         return wrapped(*args, **kwargs)
-    call, step = describe(*args, **kwargs), describe.__name__
+    call, step = _describe(describe, args, kwargs), describe.__name__
     channel = attempt.channel(call.group)
     if channel is None:
         return _on_the_group(call, wrapped, args, kwargs)

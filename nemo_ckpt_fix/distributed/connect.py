@@ -49,9 +49,8 @@ def channel_of(group: Any, patience: float | None = None) -> Channel:
     known: Any = distributed_c10d._world.pg_map
     for destroyed in [each for each in _channels if each not in known]:
         del _channels[destroyed]
-    # Read for each call, because Megatron changes it during a run.
-    timeout = settings.current().timeout or _timeout(group if group in known else dist.group.WORLD)
-    usual, timeout = timeout, min(timeout, patience or timeout)
+    usual = timeout_of(group)
+    timeout = min(usual, patience or usual)
     channel = _channels.get(group)
     if channel and channel.closed:
         lost = channel.closed.lost
@@ -67,6 +66,10 @@ def channel_of(group: Any, patience: float | None = None) -> Channel:
         channel = _channels[group] = _open(ranks, store, timeout)
     channel.timeout, channel.later_timeout = timeout, usual
     return channel
+
+
+def existing_channel(group: Any) -> Channel | None:
+    return _channels.get(group)
 
 
 def subgroup_of(root: Channel, group: Any) -> Channel | None:
@@ -102,8 +105,13 @@ def _digest(ranks: Sequence[int]) -> str:
     return hashlib.sha256(repr(tuple(ranks)).encode()).hexdigest()[:16]
 
 
-def _timeout(group: Any) -> float:
-    """torch has no public way to ask."""
+def timeout_of(group: Any) -> float:
+    """Return a group's deadline as it is now: Megatron changes it during a run."""
+    if timeout := settings.current().timeout:
+        return timeout
+    if group not in distributed_c10d._world.pg_map:
+        group = dist.group.WORLD
+    # torch has no public way to ask.
     found = []
     for device in getattr(group, "_device_types", ()):
         with suppress(AttributeError, RuntimeError):
@@ -117,7 +125,10 @@ def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
     connect = partial(dist.TCPStore, timeout=timedelta(seconds=timeout), use_libuv=False)
     own = connect("localhost", 0, is_master=True) if dist.get_rank() == ranks[0] else None
     address: list[Any] = [socket.gethostname(), own and own.port]
-    dist.broadcast_object_list(address, ranks[0], group)
+    try:
+        within(timeout, lambda: dist.broadcast_object_list(address, ranks[0], group))
+    except TimeoutError as error:
+        raise ChannelClosed(Verdict(f"waiting for the address of a store: {error}")) from None
     return own or connect(*address)
 
 

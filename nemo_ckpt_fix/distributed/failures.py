@@ -116,6 +116,14 @@ def original(error: BaseException) -> BaseException:
     return error
 
 
+def os_error_behind(error: BaseException) -> OSError | None:
+    """Return the OS's error behind torch.save's, which says no more than "unexpected pos"."""
+    link: BaseException | None = error
+    while isinstance(link, RuntimeError):
+        link = link.__cause__ or link.__context__
+    return link if isinstance(link, OSError) else None
+
+
 def _describe(error: BaseException) -> str:
     text = f"{type(error).__name__}: {str(error).strip()[:_MOST_TEXT]}"
     for link in chain(error):

@@ -1,12 +1,10 @@
 """Runs a call on all ranks so that they all succeed, all retry or all raise."""
 
 import gc
-import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -20,13 +18,12 @@ from . import collectives, connect
 from .attempt import Aborted, Attempt, current
 from .channel import LAST, Channel, ChannelClosed
 from .failures import FailureReport, interruption, original
+from .turns import turn
 
 T = TypeVar("T")
 
 #: In place of a group, for a call that upstream lets a single rank make.
 ALONE = object()
-
-_turns: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -53,8 +50,12 @@ class LockStep:
 
     def run(self, body: Callable[[Attempt], T]) -> T:
         group = dist.group.WORLD if self.group is None else self.group
-        with _turn(group):
-            return self._run(ALONE if group is None else group, body)
+        if group is None or group is ALONE:
+            return self._run(ALONE, body)
+        if dist.get_world_size(group) == 1:  # Its rounds send nothing, and so cannot mix.
+            return self._run(group, body)
+        with turn(group, self.what, self.error, self.patience):
+            return self._run(group, body)
 
     def _run(self, group: Any, body: Callable[[Attempt], T]) -> T:
         number, may_reconnect = 0, current() is None
@@ -188,10 +189,3 @@ def _fail(attempt: Attempt, error: BaseException) -> None:
         raise steering
     attempt.fail(error)
     attempt.error = attempt.error or error
-
-
-def _turn(group: Any) -> AbstractContextManager[object]:
-    """Two threads' rounds would mix, so their calls on one group take turns."""
-    if group is ALONE or group is None or dist.get_world_size(group) == 1:
-        return nullcontext()
-    return _turns.setdefault(group, threading.RLock())

@@ -37,6 +37,10 @@ def _async_package(package: str, queue: str) -> list[Patch]:
             "_get_write_results_queue?": "results_queue",
             "get_write_results_queue?": "results_queue",
         }),
+        Patch(_ASYNC, f"{package}.filesystem_async", f"{_ADAPTERS}.third_party_job", None, {
+            "mp?": "Multiprocessing",
+            "FileSystemWriterAsync._write_bucket_to_storage?": "write_bucket",
+        }),
         Patch(_ASYNC, f"{package}.{queue}", f"{_ADAPTERS}.queue", "gate", {
             "AsyncCallsQueue.schedule_async_request": "schedule_async_request",
             "AsyncCallsQueue.close": "close",
@@ -96,6 +100,7 @@ PATCHES = (
     Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.save", "gate", {
         "save": "save",
         "save_config": "save_config",
+        "save_integrity_manifest?": "save_integrity_manifest",
     }),
     Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.load", "gate", {
         "load": "load",
@@ -115,6 +120,7 @@ PATCHES = (
     Patch(_READER, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reader", "gate", {
         "checkpoint.FileSystemReader.read_data": "read_data",
         "checkpoint.FileSystemReader.read_metadata": "read_metadata",
+        "checkpoint.FileSystemReader.set_up_storage_reader": "set_up_storage_reader",
     }),
     # A target takes only the first of our wrappers, so this is for when that one is off.
     Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reader", "gate", {

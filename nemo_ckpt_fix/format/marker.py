@@ -1,21 +1,38 @@
 """The marker, metadata.json: it names the formats of the shards and of the common state."""
 
 import json
-from pathlib import Path
 
-from .layout import MARKER
+from ..errors import Damage, Unknown
 
-_MOST_BYTES = 1 << 20
+TORCH_DIST, ZARR = "torch_dist", "zarr"
+MAX_BYTES = 1 << 20
+_KNOWN: dict[str, tuple[object, ...]] = {
+    "sharded_backend": (TORCH_DIST, ZARR),
+    "sharded_backend_version": (1,),
+    "common_backend": ("torch",),
+    "common_backend_version": (1,),
+}
 
 
-def backend(folder: Path) -> str:
-    """Raises ValueError if the marker is damaged."""
-    with open(folder / MARKER, "rb") as stream:
-        data = stream.read(_MOST_BYTES)
+def parse(data: bytes) -> dict[str, object]:
+    """Return a marker's fields. Raises Damage if it is no JSON, and Unknown if it is no marker."""
+    if len(data) > MAX_BYTES:
+        raise Unknown(f"it has more than {MAX_BYTES >> 20} MiB")
     try:
-        fields = json.loads(data.decode())
+        fields = json.loads(data)
     except RecursionError:
         fields = None
-    if not isinstance(fields, dict) or not isinstance(fields.get("sharded_backend"), str):
-        raise ValueError("it names no sharded_backend")
-    return str(fields["sharded_backend"])
+    except ValueError as error:
+        raise Damage(f"cannot be read ({error})") from None
+    if not isinstance(fields, dict) or "sharded_backend" not in fields:
+        raise Unknown("it names no sharded_backend")
+    return fields
+
+
+def unknown_fields(fields: dict[str, object], *, new_ones_too: bool) -> dict[str, object]:
+    """Return the fields whose values we have not met."""
+    return {
+        name: value
+        for name, value in fields.items()
+        if (value not in _KNOWN[name] if name in _KNOWN else new_ones_too)
+    }

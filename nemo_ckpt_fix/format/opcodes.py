@@ -1,4 +1,4 @@
-"""Finds a pickle that would exhaust memory, before it is unpickled.
+"""Finds where a pickle ends, and whether it is well-formed, without unpickling it.
 
 One flipped bit can turn an opcode into one that makes the unpickler fill tens of gigabytes.
 """
@@ -9,6 +9,8 @@ import pickle
 import pickletools
 import re
 from typing import IO
+
+from ..errors import Damage, Unknown
 
 _WINDOW = 64 << 10
 _OPCODES = {each.code.encode("latin-1"): each for each in pickletools.opcodes}
@@ -38,9 +40,14 @@ def _harmless() -> re.Pattern[bytes]:
     return re.compile(b"(?:[%s]*(?:%s))*[%s]*" % (codes[0], b"|".join(forms), codes[0]), re.DOTALL)
 
 
-def check(stream: IO[bytes]) -> None:
-    """Raises UnpicklingError unless every size that it claims is possible. Rewinds the stream."""
+def find_end(stream: IO[bytes]) -> int:
+    """Return the length of the pickle that a stream begins with. Raises Damage or Unknown."""
     size, at = stream.seek(0, os.SEEK_END), 0
+    stream.seek(0)
+    start = stream.read(2)
+    is_known = pickle.PROTO <= start <= pickle.PROTO + bytes([pickle.HIGHEST_PROTOCOL])
+    if start.strip(b"\0") and not is_known:
+        raise Unknown("it does not begin as a pickle that we know")
     while True:
         stream.seek(at)
         window = stream.read(_WINDOW)
@@ -51,12 +58,11 @@ def check(stream: IO[bytes]) -> None:
             continue
         code = window[:1]
         if code == pickle.STOP:
-            stream.seek(0)
-            return
+            return at + 1
         argument = getattr(_OPCODES.get(code), "arg", None)
         special = {pickle.LONG_BINPUT: 4, pickle.FRAME: 8}.get(code)
         width = special or _COUNTED.get(argument.n if argument else 0)
         claimed = int.from_bytes(window[1 : 1 + (width or 0)], "little")
         if not width or claimed > (at if code == pickle.LONG_BINPUT else size - at - width - 1):
-            raise pickle.UnpicklingError(f"the pickle is cut or garbled at byte {at}")
+            raise Damage(f"the pickle is cut or garbled at byte {at}")
         at += 1 + width + (0 if special else claimed)

@@ -5,10 +5,12 @@ import math
 import struct
 import sys
 import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from ..errors import Damage, Unknown
 from . import unpickler
 from .records import DTYPES, framing
 
@@ -16,6 +18,7 @@ from .records import DTYPES, framing
 Read = Callable[[int, int], bytes]
 
 WRONG_CRC = "its data is corrupt (wrong CRC)"
+NOT_AS_SEALED = "another record was saved there (wrong CRC): the file may be another save's"
 _CHUNK = 4 << 20
 #: Only a zip's directory is read whole. This is room for half a million tensors.
 _MOST_DIRECTORY = 64 << 20
@@ -26,8 +29,28 @@ _LEGACY = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20"
 _STORAGES = {f"torch.{storage}Storage": dtype for dtype, (storage, _) in DTYPES.items()}
 
 
-class Damage(Exception):
-    """These bytes are not a whole record."""
+def past_the_end(end: int, size: int) -> str:
+    return f"ends at byte {end}, past the end of the file ({size} bytes)"
+
+
+def check_record(
+    read: Read, offset: int, length: int, sealed: int | None = None, *, skip_data: bool = False
+) -> bool:
+    """Check a record against its sealed CRC, or else its own. False if it has neither.
+
+    Raises Damage, or Unknown if it is unsealed and no record of torch.save's.
+    """
+    if sealed is None:
+        with Record(read, offset, length) as record:
+            return record.check(skip="data/" if skip_data else "")
+    crc = 0
+    for at in range(0, length, _CHUNK):
+        crc = zlib.crc32(read(offset + at, min(_CHUNK, length - at)), crc)
+    if crc == sealed:
+        return True
+    with suppress(Unknown):  # Its own CRCs tell corruption from a whole record in the wrong place.
+        check_record(read, offset, length)
+    raise Damage(NOT_AS_SEALED)
 
 
 class Layout(NamedTuple):
@@ -92,7 +115,9 @@ class Record:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._stream.error:
             raise self._stream.error
-        if isinstance(error, Exception) and not isinstance(error, Damage | MemoryError):
+        if isinstance(error, NotImplementedError):
+            raise Unknown(f"it is a kind of zip that we cannot read ({error})") from None
+        if isinstance(error, Exception) and not isinstance(error, Damage | Unknown | MemoryError):
             if "Bad CRC" in str(error):
                 raise Damage(WRONG_CRC) from None
             raise Damage(f"no whole record: damaged, or another save's ({error})") from None
@@ -101,38 +126,24 @@ class Record:
         """By name, without the folder that they are all in. None at all if it is no zip."""
         if self._named or self._bytes(0, len(_LEGACY)) == _LEGACY:
             return self._named
+        if not self._was_a_zip():
+            raise Unknown("it is not in torch.save's format, so it cannot be checked")
         self._zip = zipfile.ZipFile(self._stream)
         entries = self._zip.infolist()
         # A zip is read from its end, so it also opens with other bytes before it.
         if min(entry.header_offset for entry in entries):
             raise Damage("the index points at the wrong bytes: it may belong to another save")
         if any(entry.compress_type not in (0, zipfile.ZIP_DEFLATED) for entry in entries):
-            raise ValueError("unknown compression")
-        if any(map(_torch_refuses, entries)) or not self._ends_well(entries):
-            raise ValueError("its directory contradicts itself")
+            raise NotImplementedError("its compression")
         self._named = {entry.filename.partition("/")[2]: entry for entry in entries}
         return self._named
 
-    def _ends_well(self, entries: list[zipfile.ZipInfo]) -> bool:
-        """zipfile does without these fields of the last headers, but torch does not."""
-        end = self._stream.seek(0, io.SEEK_END) - 22
-        signature, *disks, here, total, size, start, comment = struct.unpack(
-            "<4s4H2IH", self._bytes(end, 22)
-        )
-        if signature != b"PK\x05\x06":
-            return True  # Other tools may add a comment.
-        if end >= 76 and self._bytes(end - 20, 4) == b"PK\x06\x07":
-            end -= 76
-            wide = struct.unpack("<4sQ2H2I4Q4sIQI", self._bytes(end, 76))
-            if (wide[0], wide[1], *wide[-3:]) != (b"PK\x06\x06", 44, 0, end, 1):
-                return False
-            *disks, here, total, size, start = wide[4:10]
-        last = entries[-1]
-        name = last.orig_filename.encode("utf-8" if last.flag_bits & 0x800 else "cp437")
-        tail = len(name) + len(last.extra) + len(last.comment)
-        claimed = sum(struct.unpack("<3H", self._bytes(end - tail - 18, 6)))
-        found = any(disks), comment, here, total, start + size, claimed
-        return found == (False, 0, len(entries), len(entries), end, tail)
+    def _was_a_zip(self) -> bool:
+        """Whether it begins or ends as one, or is what a write that was lost leaves of one."""
+        length = self._stream.seek(0, io.SEEK_END)
+        start, end = self._bytes(0, 22), self._bytes(max(length - 22, 0), 22)
+        is_blank = not (start + end).strip(b"\0")
+        return is_blank or start.startswith(b"PK") or end.startswith(b"PK\x05\x06")
 
     def _bytes(self, at: int, size: int) -> bytes:
         self._stream.seek(at)
@@ -155,25 +166,25 @@ class Record:
     def has_crcs(self) -> bool:
         return any(entry.CRC for entry in self._entries().values())
 
-    def check(self, progress: Callable[[int], None] = lambda _: None, skip: str = "") -> bool:
+    def check(self, skip: str = "") -> bool:
         """Every header and CRC, but the data of entries under `skip`. False if it has no CRCs."""
         if not self.has_crcs():
             return False
-        entries = self._entries()
-        if "data.pkl" not in entries or not entries.keys() & {"version", ".data/version"}:
-            raise ValueError("an entry is missing")
-        for name, entry in entries.items():
+        for name, entry in self._entries().items():
             with self._open(entry) as content:
-                while not (skip and name.startswith(skip)) and (chunk := content.read(_CHUNK)):
-                    progress(len(chunk))
+                while not (skip and name.startswith(skip)) and content.read(_CHUNK):
+                    pass
         return True
 
     def _value(self) -> Any:
-        """What it holds, as stubs. A long pickle is no bare tensor, and is not read."""
+        """Return what it holds, as stubs. A long pickle is no bare tensor, and is not read."""
         entry = self._entries().get("data.pkl")
         if entry is None or entry.file_size > _MOST_PICKLE:
             return unpickler.Stub()
-        return unpickler.load(io.BytesIO(self._small(entry)))
+        data = self._small(entry)
+        with suppress(Damage, Unknown):  # The entry's CRC decides that, not our unpickler.
+            return unpickler.load(io.BytesIO(data))
+        return unpickler.Stub()
 
     def layout(self) -> Layout | None:
         """None for anything but one contiguous tensor. Checks all but the data's CRC."""
@@ -222,30 +233,22 @@ class Record:
         """Read those of the keys that it has, from a record of a dict of one-number tensors."""
         self.check()
         tensors, found = self._value(), {}
-        for key in tensors.keys() & keys:
-            (_, storage, name, *_), offset = tensors[key].args[:2]
-            width = DTYPES[_STORAGES[storage.name]][1]
-            data = self._small(self._entries()[f"data/{name}"])[offset * width :]
-            found[key] = int.from_bytes(data[:width], "little", signed=True)
+        for key in keys:
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
+                (_, storage, name, *_), offset = tensors[key].args[:2]
+                width = DTYPES[_STORAGES[storage.name]][1]
+                data = self._small(self._entries()[f"data/{name}"])[offset * width :]
+                found[key] = int.from_bytes(data[:width], "little", signed=True)
         return found
 
-    def mismatch(self, dtype: str, expected: tuple[int, ...]) -> str | None:
-        """How the record differs from the tensor that the index promises, if it does."""
-        tensor = self._value()
-        if not getattr(tensor, "name", "").startswith("torch._utils._rebuild_tensor"):
-            return None if isinstance(tensor, unpickler.Stub) else "holds an object, not a tensor"
-        (_, storage, *_), _, shape = tensor.args[:3]
-        if dtype in DTYPES and _STORAGES.get(storage.name) != dtype:
-            return f"holds a {storage.name} where the index says {dtype}"
-        if math.prod(shape) != math.prod(expected):
-            return f"holds shape {tuple(shape)} where the index says {expected}"
-        return None
-
-
-def _torch_refuses(entry: zipfile.ZipInfo) -> bool:
-    folder_or_masked = entry.external_attr & 0x10 or entry.flag_bits & 0x2000
-    sizes_differ = not entry.compress_type and entry.compress_size != entry.file_size
-    return bool(folder_or_masked or sizes_differ or entry.volume)
+    def check_holds(self, dtype: str, expected: tuple[int, ...]) -> None:
+        """Raise Unknown if it holds another tensor than the index says. Either may be right."""
+        with suppress(AttributeError, TypeError, ValueError):
+            (_, storage, *_), _, shape = self._value().args[:3]
+            if dtype in DTYPES and _STORAGES.get(storage.name, dtype) != dtype:
+                raise Unknown(f"it holds a {storage.name} where the index says {dtype}")
+            if math.prod(shape) != math.prod(expected):
+                raise Unknown(f"it holds shape {tuple(shape)} where the index says {expected}")
 
 
 class Layouts:

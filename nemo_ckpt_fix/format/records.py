@@ -141,3 +141,13 @@ def join_crcs(first: int, second: int, second_length: int) -> int:
         if second_length >> bit & 1:
             first = _times(_shift(bit), first)
     return first ^ second
+
+
+def record_crc(head: bytes, size: int, data_crc: int, tail: bytes) -> int:
+    """Return the CRC of a whole record from that of its data, with no second pass over those."""
+    return zlib.crc32(tail, _past_the_data(head, size) ^ data_crc)
+
+
+@functools.lru_cache(maxsize=4096)
+def _past_the_data(head: bytes, size: int) -> int:
+    return join_crcs(zlib.crc32(head), 0, size)

@@ -4,6 +4,7 @@ import functools
 import pickle
 from typing import IO, Any
 
+from ..errors import Unknown
 from . import opcodes
 
 
@@ -57,5 +58,12 @@ class _Restricted(pickle.Unpickler):
 
 
 def load(stream: IO[bytes]) -> Any:
-    opcodes.check(stream)
-    return _Restricted(stream).load()
+    """Unpickle into stubs. Raises Damage if it is not well-formed, and else at worst Unknown."""
+    opcodes.find_end(stream)
+    stream.seek(0)
+    try:
+        return _Restricted(stream).load()
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # Stubs cannot do all that the real classes can.
+        raise Unknown(f"its pickle is not one that we can read ({error!r:.200})") from None

@@ -3,9 +3,11 @@
 import builtins
 import functools
 import importlib
+import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal
@@ -126,8 +128,14 @@ class Engine:
             raise PatchError(f"NEMO_CKPT_FIX_STRICT is set and a patch does not fit: {skipped}")
         if self._outcomes and not self._announced and rank() == 0:
             self._announced = True
-            usable = [f for f, s in self.status().items() if s.state in ("applied", "waiting")]
+            usable = [fix for fix in self.status() if self._is_usable(fix)]
             logger.info("version %s active: %s", __version__, ", ".join(usable) or "no fix")
+
+    def _is_usable(self, fix: str) -> bool:
+        """Whether a fix is applied, or will be when the job imports a module that it has."""
+        if (state := self._status(fix).state) != "waiting":
+            return state == "applied"
+        return any(_is_installed(patch.module) for patch in self._patches if patch.fix == fix)
 
     def _apply(self, patch: Patch) -> None:
         module = self._modules[patch] = sys.modules[patch.module]
@@ -147,6 +155,18 @@ def _finished(name: str) -> bool:
     module = sys.modules.get(name)
     spec = getattr(module, "__spec__", None)
     return module is not None and not getattr(spec, "_initializing", False)
+
+
+def _is_installed(module: str) -> bool:
+    """Look for a module without importing the packages above it, as find_spec would."""
+    package, *path = module.split(".")
+    with suppress(ImportError, ValueError):
+        spec = importlib.util.find_spec(package)
+        for folder in (spec and spec.submodule_search_locations) or ():
+            place = os.path.join(folder, *path)
+            if os.path.isdir(place) or os.path.isfile(f"{place}.py"):
+                return True
+    return False
 
 
 def _targets(

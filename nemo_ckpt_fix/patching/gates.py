@@ -45,7 +45,8 @@ def words(function: Any) -> set[str]:
             parts = constant if isinstance(constant, tuple) else (constant,)
             yield from (part for part in parts if isinstance(part, str))
 
-    return set(walk(innermost(function).__code__))
+    code = getattr(innermost(function), "__code__", None)
+    return set(walk(code)) if code else set()
 
 
 def source(function: Any) -> str:
@@ -74,6 +75,15 @@ def bind(function: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
     return bound
 
 
-def only_argument(args: Any, kwargs: Any) -> Any:
-    """Of a function that takes one, whether it came by position or by name."""
-    return args[0] if args else next(iter(kwargs.values()))
+def first_argument(function: Any, args: Any, kwargs: Any) -> Any:
+    """Return a call's first argument after `self`, whether it came by position or by name."""
+    if args:
+        return args[0]
+    given = list(bind(function, args, kwargs).arguments.values())
+    return given[1] if inspect.ismethod(function) else given[0]
+
+
+def substitute(args: Any, kwargs: Any, old: object, new: object) -> tuple[Any, Any]:
+    """Return a call's arguments with one of them replaced, however it was passed."""
+    positional = tuple(new if each is old else each for each in args)
+    return positional, {name: new if each is old else each for name, each in kwargs.items()}

@@ -38,6 +38,11 @@ class _Entry:
     live: bool = True
 
 
+def is_wrapper(function: object) -> bool:
+    """Whether it is one of the wrappers that a patch puts in place."""
+    return type(function) is _Wrapper
+
+
 class Ledger:
     def __init__(self) -> None:
         self._entries: list[_Entry] = []

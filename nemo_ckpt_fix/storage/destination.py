@@ -55,9 +55,7 @@ def _may_be_whole_without_a_marker(destination: Path, names: list[str]) -> bool:
     """torch's own checkpoints have the same shards and index, and never a marker."""
     if COMMON in names or not any(name.endswith(INDEX) for name in names):
         return False
-    with suppress(Exception):
-        return not index.holds_common_state(index.read(destination))
-    return True
+    return not index.holds_common_state(destination)
 
 
 def _delete_own_files(destination: Path, hint: str = "") -> None:

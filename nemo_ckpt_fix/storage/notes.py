@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..format.layout import INDEX, MARKER, NOTE
 from . import durable
-from .verify import Problem
+from .report import Problem
 
 VERSION = 1
 _MOST_BYTES = 1 << 16

@@ -1,17 +1,21 @@
 """A run: a directory of steps, and a pointer to the newest. The one description of each layout."""
 
+import functools
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..format import index, layout, marker
-from ..format.layout import MARKER
-from . import notes, trackers, verify
+from ..errors import Unknown
+from ..format import layout, parser
+from ..format.layout import INDEX, MARKER
+from . import notes, small_files, trackers, verify
+from .report import MISSING, Problem, Report, check_twice
+from .source import Source
+from .stage import exists
 from .trackers import RUN_CONFIG, TRAIN_STATE, Pointer
-from .verify import MISSING, Problem, Report
 
 
 class Framework(NamedTuple):
@@ -137,52 +141,55 @@ def has_weights(step: Step) -> bool:
     return verify.holds_a_save(folder, names) or any(n.startswith("mp_rank_") for n in names)
 
 
-def glance(step: Step) -> Problem | None:
-    """What is wrong with a step, as far as its small files show. Storage's errors pass through."""
+def glance(step: Step, needed: Collection[str] = ()) -> Problem | None:
+    """Look for proof of damage in a step's small files. Storage's errors are raised."""
     folder = weights(step.path)
-    names = os.listdir(folder)
-    if not has_weights(step):
-        return Problem(MARKER, None, MISSING)
-    if MARKER in names and layout.own_files(folder, names) != [MARKER]:
-        try:
-            marker.backend(folder)
-        except ValueError as error:
-            return Problem(MARKER, None, f"cannot be read ({error})")
-    elif verify.holds_a_save(folder, names):
-        # torch's own format has no marker either, and is not ours to judge.
-        problem = verify.small_files(folder, marker=True)
-        if problem and (problem.file == MARKER or MARKER in names):
-            return problem
-    problems = (_check_file(step.path / part) for part in (TRAIN_STATE, RUN_CONFIG))
-    return next(filter(None, problems), None) or notes.read(folder)
+
+    def check(report: Report) -> None:
+        names = os.listdir(folder)
+        if MARKER in names and verify.holds_a_save(folder, names):
+            with report.checking(MARKER):
+                small_files.check_marker(report)
+        elif verify.holds_a_save(folder, names):
+            small_files.check(report)
+        elif not set(names) - set(step.framework.parts):  # As a killed save or clean-up leaves it.
+            report.add_damage(MARKER, None, MISSING)
+        for part in {TRAIN_STATE, RUN_CONFIG} & {*needed} & {*names}:
+            _check_file(report, part)
+
+    report = check_twice(folder, check)
+    if report.error:
+        raise report.error
+    return report.damage or notes.read(folder)
 
 
-def _check_file(path: Path, quick: bool = False) -> Problem | None:
-    with suppress(FileNotFoundError), open(path, "rb") as stream:
-        start = stream.read(1)
-        if start in (b"", b"\0"):
-            return Problem(path.name, None, "is empty or zeroed")
-        # Not every .pt file is torch.save's. Some are bare pickles.
-        if path.suffix == ".pt" and start != b"\x80":
-            return verify.whole_file(path, quick=quick)
-    return None
+def _check_file(report: Report, name: str, quick: bool = False) -> None:
+    with report.checking(name):
+        source = Source(str(report.path / name))
+        if not source.read(0, 16).strip(b"\0") and not name.endswith(".pt"):
+            report.add_damage(name, None, "is empty or zeroed")
+        elif name.endswith(".pt"):
+            with suppress(Unknown):  # Not every .pt file is torch.save's.
+                parser.check_record(source.read, 0, source.size, skip_data=quick)
+
+
+def looks_whole(step: Step) -> bool:
+    """Whether a step passes all that takes no reading of data. Storage's errors are raised."""
+    if glance(step, step.framework.parts) or missing_parts(step):
+        return False
+    if not exists(step.path / MARKER):
+        return has_weights(step)
+    report, _ = verify.check_sizes(step.path)
+    if report.error:
+        raise report.error
+    return report.verdict == "whole"
 
 
 def is_untouched(step: Step) -> bool:
-    """Whole when it was saved, and nothing has changed it since. Reads none of the data."""
-    with suppress(Exception):  # A damaged index can raise anything.
-        if glance(step) or missing_parts(step):
-            return False
-        if not (step.path / MARKER).exists() or marker.backend(step.path) != "torch_dist":
-            return True
-        sizes = index.file_sizes(index.load(step.path))
-        names = {*sizes, *layout.own_files(step.path, os.listdir(step.path))} - {"integrity.json"}
-        found = {name: (step.path / name).stat() for name in names}
-        saved = found[MARKER].st_mtime_ns
-        return all(
-            s.st_size >= sizes.get(n, 0) and s.st_mtime_ns <= saved for n, s in found.items()
-        )
-    return False
+    """Whether none of a step's files is newer than those that its save wrote last."""
+    names = set(layout.own_files(step.path, os.listdir(step.path))) - {"integrity.json"}
+    times = {name: (step.path / name).stat().st_mtime_ns for name in names}
+    return MARKER not in times or max(times.values()) <= max(times[MARKER], times.get(INDEX, 0))
 
 
 def checkpoints(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
@@ -217,22 +224,19 @@ def _files(step: Step) -> list[Path]:
 def other_parts(step: Step, report: Report, quick: bool) -> None:
     """Adds what is wrong with all but its distributed checkpoints."""
     for part in missing_parts(step):
-        report.add(part, None, MISSING)
+        report.add_damage(part, None, MISSING)
     for name in _files(step):
         saved_by_torch = name.suffix == ".pt" and name.name != layout.COMMON
-        try:
-            wanted = saved_by_torch or name.name in (*step.framework.parts, "io.json")
-            if wanted and (problem := _check_file(step.path / name, quick)):
-                report.add(str(name), None, problem.message)
-        except OSError as error:
-            report.add_error(str(name), error)
+        if saved_by_torch or name.name in (*step.framework.parts, "io.json"):
+            check = functools.partial(_check_file, name=str(name), quick=quick)
+            report.merge(check_twice(step.path, check))
     check_mark(step.path, report)
 
 
 def check_mark(step: Path, report: Report) -> None:
     if (mark := unfinished_mark(step)).exists():
         whole = "; the checkpoint is otherwise whole" if report.ok else ""
-        report.add(mark.name, None, f"NeMo will not resume while this marker exists{whole}")
+        report.add_damage(mark.name, None, f"NeMo will not resume while this marker exists{whole}")
 
 
 def examine(step: Step, check: Callable[[Path, bool], Report], quick: bool) -> Report:
@@ -246,6 +250,10 @@ def examine(step: Step, check: Callable[[Path, bool], Report], quick: bool) -> R
         name for name in _files(step) if not {name.name, name.parent.name} & small - _HOLD_WEIGHTS
     ]
     if not found and not any(name.suffix == ".pt" for name in rest):
-        whole.storage_failed = bool(rest)  # Which is no proof that it is not whole.
-        whole.add("", None, "holds no weights in a format that can be checked")
+        problem = "holds no weights in a format that can be checked"
+        if rest:
+            whole.add_doubt("", None, problem)
+            whole.error = Unknown(problem)
+        else:
+            whole.add_damage("", None, problem)
     return whole

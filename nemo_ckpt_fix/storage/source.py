@@ -1,11 +1,32 @@
 """A file that several threads read at once."""
 
+import ctypes
+import mmap
 import os
 import weakref
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from . import durable
+
+_CHUNK = 4 << 20
+_libc = ctypes.CDLL(None)
+_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_BYTES = 0x1000, 0x2000, 0x7FF, 256
+
+
+def refresh(path: durable.StrPath) -> None:
+    """Make this host forget what it has cached of a file, so that a second look is at storage."""
+    with suppress(OSError, ValueError):
+        # NFS remembers that a name was absent until its directory is opened again.
+        os.close(os.open(os.path.dirname(path) or ".", os.O_RDONLY))
+        with open(path, "rb", buffering=0) as stream:
+            # Network and FUSE mounts answer a plain stat with the size that they saw last.
+            if hasattr(_libc, "statx"):
+                flags = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC
+                status = ctypes.create_string_buffer(_STATX_BYTES)
+                _libc.statx(stream.fileno(), b"", flags, _STATX_BASIC_STATS, status)
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class _Descriptor:
@@ -45,8 +66,12 @@ class Source:
         data = memoryview(bytearray(size))
         return bytes(data[: self.fill(offset, [data])])
 
-    def drop_cache(self, offset: int, length: int) -> None:
-        """So that a second look is one at the storage."""
-        if descriptor := self._descriptor:
-            with suppress(OSError, OverflowError):
-                os.posix_fadvise(descriptor.number, offset, length, os.POSIX_FADV_DONTNEED)
+    def crc(self, offset: int, size: int, tick: Callable[[int], None] = lambda _: None) -> int:
+        """Compute the CRC of a stretch. Unlike read(), it copies nothing while holding the GIL."""
+        buffer = memoryview(mmap.mmap(-1, _CHUNK) if size > _CHUNK else bytearray(size))
+        crc = 0
+        for at in range(0, size, _CHUNK):
+            chunk = buffer[: self.fill(offset + at, [buffer[: size - at]])]
+            crc = zlib.crc32(chunk, crc)
+            tick(len(chunk))
+        return crc

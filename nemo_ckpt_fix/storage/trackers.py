@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import Damage, Unknown
 from ..format import parser
 from . import durable
 
@@ -68,10 +69,16 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
 
 
 def _parse_state(data: bytes) -> tuple[Pointer | None, bool]:
-    with suppress(parser.Damage), parser.Record.of(data) as record:
-        numbers = record.integers("step", "release")
-        return Pointer(numbers["step"], bool(numbers.get("release"))), True
-    return None, False
+    try:
+        with parser.Record.of(data) as record:
+            numbers = record.integers("step", "release")
+    except Damage:
+        return None, False
+    except Unknown:
+        numbers = {}
+    if "step" not in numbers:  # Of a layout that the framework may know, though we do not.
+        return None, True
+    return Pointer(numbers["step"], bool(numbers.get("release"))), True
 
 
 def point(tracker: Path, target: Pointer, folder: Path) -> None:

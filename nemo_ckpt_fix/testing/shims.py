@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch.distributed.checkpoint import filesystem
 
 from .. import install
@@ -48,8 +49,10 @@ def import_megatron() -> Any:
             raise
         package = _import_again()
     strategy = importlib.import_module(f"{_PACKAGE}.strategies.torch")
-    if has_own_async() and "transforms" in inspect.signature(filesystem._write_item).parameters:
-        _adapt_write_item(importlib.import_module(f"{_PACKAGE}.strategies.filesystem_async"))
+    # Only upstream's writers call it, and they are forked from a rank.
+    os.register_at_fork(
+        after_in_child=lambda: adapt_write_item() if dist.is_initialized() else None
+    )
     safe = getattr(sys.modules.get("megatron.core.safe_globals"), "SafeDCPUnpickler", None)
     if safe:  # Or on Python 3.13 stock cannot read the index that it has written.
         safe._SAFE_CLASSES |= {(PosixPath.__module__, "PosixPath")}
@@ -93,9 +96,12 @@ def _import_again() -> Any:
             install()  # The hooks have fired once, for the modules that were dropped.
 
 
-def _adapt_write_item(writer: Any) -> None:
-    """torch's private _write_item has gained an argument at each end."""
-    write_item: Any = filesystem._write_item
+def adapt_write_item() -> None:
+    """Let releases to 0.12 call torch's _write_item, which has a new argument at each end."""
+    writer: Any = sys.modules.get(f"{_PACKAGE}.strategies.filesystem_async")
+    if not writer or "transforms" not in inspect.signature(filesystem._write_item).parameters:
+        return
+    write_item = writer._write_item
     extra = {}
     if hasattr(filesystem, "SerializationFormat"):
         extra["serialization_format"] = filesystem.SerializationFormat.TORCH_SAVE

@@ -162,7 +162,9 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
         quantized = tensor.is_cuda and "dequantize" in vars(type(tensor))
         # Their kernels run on the thread's current GPU, wherever the tensor is.
         with torch.cuda.device_of(tensor):
-            return (tensor.dequantize() if quantized else tensor).to("cpu", copy=True)
+            host = (tensor.dequantize() if quantized else tensor).to("cpu", copy=True)
+        # A subclass need not honour `copy`.
+        return host.clone() if tensor.is_cpu and type(host) is torch.Tensor else host
     if tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_contiguous():
         span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
         flat = tensor.as_strided((span,), (1,)).cpu()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from ..format import records
+from ..format.seal import SealedFile
 from ..progress import Progress
 from ..storage import durable
 from .segments import Prepared
@@ -28,6 +29,7 @@ class DataFile:
     def __init__(self, folder: str, name: str, opener: Callable[[str], Any]) -> None:
         self.name, self.path = name, os.path.join(folder, name)
         self.locations: list[Location] = []
+        self._record_crcs: list[int] = []
         self.error: BaseException | None = None
         self.created = False
         self.progress = Progress()
@@ -35,7 +37,7 @@ class DataFile:
         self._stream: Any = None
         self._turn = threading.Condition()
         self._next = 0
-        self.size = self._record_start = self._crc = 0
+        self.size = self._record_start = self._crc = self._data_size = 0
 
     def append(self, index: int, pieces: list[Prepared], last: bool) -> None:
         with self._turn:
@@ -70,19 +72,28 @@ class DataFile:
     def _is_local(self) -> bool:
         return isinstance(self._stream, io.FileIO)
 
+    def sealed(self) -> SealedFile:
+        return SealedFile.of(self.name, [each.length for each in self.locations], self._record_crcs)
+
     def _frame(self, pieces: list[Prepared]) -> list[memoryview | bytes]:
         parts: list[memoryview | bytes] = []
         for piece, data, crc in pieces:
+            framing = piece.framing
             if piece.first:
-                self._record_start = self.size
-            self._crc = crc if piece.first else records.join_crcs(self._crc, crc, len(data))
-            head = piece.framing.head if piece.framing and piece.first else b""
-            tail = piece.framing.close(self._crc) if piece.framing and piece.last else b""
+                self._record_start, self._crc, self._data_size = self.size, crc, len(data)
+            else:
+                self._crc = records.join_crcs(self._crc, crc, len(data))
+                self._data_size += len(data)
+            head = framing.head if framing and piece.first else b""
+            tail = framing.close(self._crc) if framing and piece.last else b""
             parts += (head, data, tail)
             self.size += len(head) + len(data) + len(tail)
             if piece.last:
                 length = self.size - self._record_start
                 self.locations.append(Location(piece.key, self.name, self._record_start, length))
+                if framing:
+                    crc = records.record_crc(framing.head, self._data_size, self._crc, tail)
+                self._record_crcs.append(crc)
         return parts
 
     def _write(self, parts: list[memoryview | bytes]) -> None:

@@ -12,20 +12,22 @@ import torch
 
 from .. import settings, threads
 from ..settings import MIB
-from . import buffers, segments
+from . import buffers, gpu, segments
 from .buffers import SLAB, Slab
 
 #: Slabs under way at once. Training's torch.cuda.synchronize() has to wait for that many.
 _BATCH = 8
-_PATIENCE = 60.0
+_TIMEOUT = 600.0
+#: For the next save, a fork and exit, which then go on without it.
+_SHORT_TIMEOUT = 60.0
 
 _latest: threading.Thread | None = None
 
 
 @functools.cache
-def _stream(gpu: int) -> torch.cuda.Stream:
+def _stream(device: int) -> torch.cuda.Stream:
     """PyTorch caches memory by stream, so we never take what training will want again."""
-    return torch.cuda.Stream(gpu)
+    return torch.cuda.Stream(device)
 
 
 def _room(stream: torch.cuda.Stream, wanted: int) -> int:
@@ -81,9 +83,13 @@ class Drain:
         global _latest
         if self._held:
             self._drained = False
-            _latest = self._thread = threads.try_to_start(self._run, "drain")
+            _latest = self._thread = threads.try_to_start(self._run_in_the_background, "drain")
             if self._thread is None:
                 self._run()
+
+    def _run_in_the_background(self) -> None:
+        gpu.ignore_graph_captures()
+        self._run()
 
     def _run(self) -> None:
         try:
@@ -104,15 +110,15 @@ class Drain:
     def finish(self) -> None:
         """Returns only once the slabs hold the snapshot."""
         if self._thread:
-            self._thread.join()
+            self._thread.join(settings.current().timeout or _TIMEOUT)
         if not self._drained:
-            raise self._error or RuntimeError("the snapshot had not left the GPU at the fork")
+            raise self._error or RuntimeError("the snapshot has not left the GPU")
 
 
 @atexit.register
 def _wait() -> None:
     if _latest:
-        _latest.join(_PATIENCE)
+        _latest.join(_SHORT_TIMEOUT)
 
 
 os.register_at_fork(before=_wait)  # The child may be the one that writes, and has no CUDA.

@@ -1,6 +1,10 @@
 """Keeps our threads in order with the work that the caller has queued on its GPUs."""
 
+import ctypes
+
 import torch
+
+_CAPTURE_MODE_RELAXED = 2
 
 
 def wait_for_all() -> None:
@@ -15,3 +19,10 @@ def wait_for_all() -> None:
         # Waiting for a GPU that has no context would make one.
         if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined, unused-ignore]
             torch.cuda.synchronize(gpu)
+
+
+def ignore_graph_captures() -> None:
+    """Keep this thread's CUDA calls from failing a graph capture on another thread."""
+    if torch.cuda.is_initialized() and torch.version.cuda:
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

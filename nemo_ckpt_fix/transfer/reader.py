@@ -10,6 +10,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import Empty
 from typing import Any, NamedTuple
@@ -17,11 +18,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import settings, threads
+from ..errors import Damage, Unknown
 from ..format import parser, records
-from ..format.parser import WRONG_CRC, Damage, Layout
+from ..format.parser import Layout, past_the_end
 from ..progress import STORAGE, Ticker
-from ..storage.source import Source
-from ..storage.verify import past_the_end
+from ..storage.report import Problem, log_passing_fault
+from ..storage.source import Source, refresh
 from . import boxes, buffers
 from .boxes import Box, Target
 from .buffers import POOL, SLAB, Slab
@@ -37,9 +39,13 @@ class Record:
     length: int
     key: str
     is_tensor: bool
-    #: The ReadItems that it serves.
+    #: Of all its bytes, if it is sealed.
+    crc: int | None = None
+    #: The ReadItems that it serves. Without any, it is only checked.
     items: list[Any] = field(default_factory=list)
     layout: Layout | None = None
+    #: What follows the data of a sealed record that is read in boxes.
+    tail: bytes = b""
     #: What is wrong with it.
     problem: str = ""
     has_crc: bool = True
@@ -65,7 +71,6 @@ class Reader:
         self._folder, self._planner, self._stall = folder, planner, stall
         self._layouts = parser.Layouts()
         self._ticker = Ticker(f"loading {folder!r}: rank 0 has read")
-        self._second_look = False
         #: Of the record whose boxes are arriving.
         self._target: Target | None = None
         self._crc = 0
@@ -74,12 +79,16 @@ class Reader:
     def read(self, wanted: list[Record]) -> None:
         """Sets each record's `problem` or `delivered`. A problem has been seen twice."""
         self._pass(sorted(wanted, key=lambda record: (record.file, record.offset)))
-        self._second_look = True
-        self._pass([record for record in wanted if record.problem])
+        failed = [(record, record.problem) for record in wanted if record.problem]
+        for name in {record.file for record, _ in failed}:
+            refresh(os.path.join(self._folder, name))
+        self._pass([record for record, _ in failed])
+        if cured := [Problem(r.file, r.key, problem) for r, problem in failed if not r.problem]:
+            log_passing_fault(self._folder, cured[0])
 
     def _pass(self, wanted: list[Record]) -> None:
         total, done = sum(record.length for record in wanted), 0
-        gpu = torch.cuda.is_initialized() and any(record.is_tensor for record in wanted)
+        gpu = torch.cuda.is_initialized() and any(each.is_tensor and each.items for each in wanted)
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else None
         # Two more than the threads: one to start copies from, and one that the GPU is reading.
         most = min(buffers.thread_count() + 2, settings.current().staging_mb * settings.MIB // SLAB)
@@ -134,8 +143,6 @@ class Reader:
             used = 0
             for record in in_file:
                 record.problem, record.layout, record.delivered = "", None, False
-                if self._second_look:
-                    source.drop_cache(record.offset, record.length)
                 if not 0 <= record.offset < record.offset + record.length <= source.size:
                     record.problem = past_the_end(record.offset + record.length, source.size)
                 elif record.length > SLAB:
@@ -150,18 +157,18 @@ class Reader:
                 yield source, parts
 
     def _cut(self, source: Source, record: Record) -> Iterator[_Part]:
-        try:
-            with parser.Record(source.read, record.offset, record.length) as parsed:
-                layout = self._understand(record, parsed.layout() if record.is_tensor else None)
-                if layout is None:
-                    record.has_crc = parsed.check(STORAGE.note)
-                    return
-        except Damage as damage:
-            record.problem = str(damage)
+        parsed = parser.Record(source.read, record.offset, record.length)
+        with suppress(Damage, Unknown), parsed:
+            self._understand(record, parsed.layout() if record.is_tensor else None)
+        if (layout := record.layout) is None:
+            self._check_slowly(record, source.read, record.offset)
             return
+        if record.crc is not None:
+            end = len(layout.head) + layout.size
+            record.tail = source.read(record.offset + end, record.length - end)
         width = records.DTYPES[layout.dtype][1]
         # Once for each, because planners keep state from one item's resolve until its commit.
-        for item in record.items:
+        for item in record.items or [None]:
             offset = record.offset + len(layout.head)
             for box in boxes.cut(layout.shape, SLAB // width):
                 length = math.prod(box.sizes) * width
@@ -171,7 +178,7 @@ class Reader:
     @staticmethod
     def _understand(record: Record, layout: Layout | None) -> Layout | None:
         if layout and layout.size and all(boxes.holds(layout.shape, each) for each in record.items):
-            record.layout, record.has_crc = layout, layout.crc is not None
+            record.layout, record.has_crc = layout, (record.crc, layout.crc) != (None, None)
         return record.layout
 
     def _fill(self, source: Source, parts: list[_Part], slab: Slab) -> list[int]:
@@ -187,18 +194,39 @@ class Reader:
         return [self._check(part, view) for part, view in zip(parts, views, strict=True)]
 
     def _check(self, part: _Part, view: memoryview) -> int:
+        """Return the CRC of a box. A whole record is checked here."""
         record = part.record
         if part.box is not None:
             return records.checksum(view)
-        layouts = parser.Layouts() if self._second_look else self._layouts
+        with suppress(Damage, Unknown):
+            self._understand(record, self._layouts.of(view) if record.is_tensor else None)
+        if record.crc is not None:
+            passes = records.checksum(view) == record.crc
+        elif layout := record.layout:
+            data = view[len(layout.head) : len(layout.head) + layout.size]
+            passes = layout.crc is None or records.checksum(data) == layout.crc
+        else:
+            passes = False
+        if not passes:
+            self._check_slowly(record, lambda at, size: bytes(view[at : at + size]), 0)
+        return 0
+
+    @staticmethod
+    def _check_slowly(record: Record, read: parser.Read, offset: int) -> None:
         try:
-            if layout := self._understand(record, layouts.of(view) if record.is_tensor else None):
-                return records.checksum(view[len(layout.head) : len(layout.head) + layout.size])
-            with parser.Record.of(view) as parsed:
-                record.has_crc = parsed.check()
+            record.has_crc = parser.check_record(read, offset, record.length, record.crc)
         except Damage as damage:
             record.problem = record.problem or str(damage)
-        return 0
+        except Unknown:
+            record.has_crc = False
+
+    def _check_boxes(self, record: Record, layout: Layout) -> None:
+        """Check a large record, once the CRC of all its data is known."""
+        problem = "" if layout.crc in (None, self._crc) else parser.WRONG_CRC
+        if record.crc is not None:
+            crc = records.record_crc(layout.head, layout.size, self._crc, record.tail)
+            problem = "" if crc == record.crc else problem or parser.NOT_AS_SEALED
+        record.problem = record.problem or problem
 
     def _deliver(self, part: _Part, crc: int, slab: Slab) -> None:
         record, layout = part.record, part.record.layout
@@ -211,11 +239,13 @@ class Reader:
             return
         dtype = getattr(torch, layout.dtype)
         box = part.box or Box((0,) * len(layout.shape), layout.shape)
-        first = not any(box.starts)
         last = part.offset + part.length >= record.offset + len(layout.head) + layout.size
-        self._crc = crc if first else records.join_crcs(self._crc, crc, part.length)
-        if last and layout.crc not in (None, self._crc):
-            record.problem = record.problem or WRONG_CRC
+        if part.box:
+            self._crc = records.join_crcs(self._crc, crc, part.length) if any(box.starts) else crc
+            if last:
+                self._check_boxes(record, layout)
+        if not record.items:
+            return
         values = slab.values(part.at + (0 if part.box else len(layout.head)), dtype, box.sizes)
         for item in [part.item] if part.box else record.items:
             target = self._target = self._target or Target(self._planner, item, dtype)

@@ -5,6 +5,7 @@ import heapq
 import io
 import itertools
 import operator
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
@@ -17,8 +18,16 @@ from ..settings import MIB
 from . import buffers
 from .buffers import SLAB, Slab
 
+
+class Deferred(NamedTuple):
+    """A tensor that takes memory to make, and so is made only when its turn to be written comes."""
+
+    make: Callable[[], torch.Tensor | bytes]
+    size: int
+
+
 #: A tensor, or a record that is already serialized.
-Item = torch.Tensor | bytes
+Item = torch.Tensor | Deferred | bytes
 #: A plain tensor or some of its bytes; any other tensor, for torch.save; a finished record; or,
 #: once copied to the host, where in a slab it lies.
 Source = Item | slice
@@ -30,6 +39,8 @@ _MOST_IN_A_BATCH = 8
 _LEAST_FILE = 64 * MIB
 _MOST_FILES = 8
 _MOST_FILES_IN_ALL = 8192
+
+_making = threading.Lock()
 
 
 @dataclass(slots=True)
@@ -63,7 +74,8 @@ class Segment:
 
     @property
     def needs_gpu(self) -> bool:
-        return any(getattr(piece.source, "is_cuda", False) for piece in self.pieces)
+        sources = (piece.source for piece in self.pieces)
+        return any(isinstance(each, Deferred) or getattr(each, "is_cuda", 0) for each in sources)
 
     def flatten(self) -> None:
         """Before any copy. A snapshot does it while the copies of earlier segments are running."""
@@ -101,8 +113,11 @@ class Segment:
                 buffers.mark(self.gpu).synchronize()
         prepared = []
         for piece, source in zip(self.pieces, sources, strict=True):
-            data = memory[source] if isinstance(source, slice) else _bytes_of(source)
-            prepared.append(Prepared(piece, data, records.checksum(data) if piece.framing else 0))
+            if isinstance(source, slice):
+                data = memory[source]
+                prepared.append(Prepared(piece, data, records.checksum(data)))
+            else:
+                prepared.append(_serialize(piece, _private_copy(source)))
         return prepared
 
     def __getstate__(self) -> dict[str, Any]:
@@ -129,18 +144,36 @@ def _place(plain: list[Piece], slab: Slab, copy: Copy) -> list[slice]:
     return list(map(slice, [0, *ends], ends))
 
 
-def _bytes_of(source: torch.Tensor | bytes) -> memoryview | bytes:
-    if isinstance(source, bytes):
-        return source
+def _private_copy(item: Item) -> torch.Tensor | bytes:
+    """Bring an item to host memory that nobody else sees."""
+    if isinstance(item, Deferred):
+        # One at a time, as planners expect and as a full GPU needs. The job has the deadline.
+        with _making:
+            return _private_copy(item.make())
+    return item if isinstance(item, bytes) else buffers.to_host(item)
+
+
+def _serialize(piece: Piece, copy: torch.Tensor | bytes) -> Prepared:
+    """Make a record of an item that was no plain tensor. Its private copy is used up."""
+    if isinstance(copy, bytes):
+        return Prepared(piece, copy, records.checksum(copy))
+    if is_plain(copy):
+        data = buffers.host_view(copy)
+        return Prepared(whole(piece.key, copy), data, records.checksum(data))
     record = io.BytesIO()
-    torch.save(buffers.to_host(source), record)
-    return record.getbuffer()
+    torch.save(copy, record)
+    if type(copy) is torch.Tensor and copy.layout == torch.strided:
+        # torch.save may leave it in a reference cycle, and the collector is paused.
+        copy.untyped_storage().resize_(0)
+    return Prepared(piece, record.getbuffer(), records.checksum(record.getbuffer()))
 
 
 def whole(key: int, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
     """`shape` is the one to save a tensor with, if not its own."""
     if isinstance(item, bytes):
         return Piece(key, item, None, len(item))
+    if isinstance(item, Deferred):
+        return Piece(key, item, None, item.size)
     item = buffers.detached(item)
     if not is_plain(item):
         size = item.numel() * item.element_size()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nemo_ckpt_fix.transfer.drain import Drain
-from rig import caught, mcore, run
+from rig import caught, faults, mcore, run
 from rig.mcore import LARGE, state
 
 pytestmark = pytest.mark.gpu
@@ -119,3 +119,23 @@ def test_a_drain_that_fails_leaves_the_old_checkpoint(tmp_path):
     errors = run(save, backend="nccl", settings={"gpu_snapshot_mb": 1000})
     assert all("ECC error" in each for each in errors)
     assert mcore.reload(tmp_path, **LARGE) == 1
+
+
+@pytest.mark.parametrize("keep_mb", ["", 0])
+def test_a_graph_is_captured_while_the_snapshot_drains_and_is_written(tmp_path, keep_mb):
+    def capture(rank):
+        go = hold_up_the_drain()
+        queue, (request, _) = mcore.new_queue(), snapshot(5, tmp_path)
+        queue.schedule_async_request(request)
+        value, graph = torch.zeros(4, device="cuda"), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            go.set()
+            faults.wait_for(lambda: not queue.async_calls[0].async_caller.job.running)
+            value += 1
+        graph.replay()
+        queue.maybe_finalize_async_calls(blocking=True)
+        return value.tolist()
+
+    settings = {"gpu_snapshot_mb": 1000, "keep_mb": keep_mb}
+    assert run(capture, world=1, backend="nccl", settings=settings) == [[1] * 4]
+    assert mcore.reload(tmp_path, 1, **LARGE) == 5

@@ -1,7 +1,10 @@
 """A save holds what the program had produced, though the GPU has yet to do the work."""
 
+import functools
+
 import pytest
 import torch
+from torch.distributed.checkpoint import filesystem
 
 from rig import launch, mcore, run, values
 from rig.mcore import ShardedTensor, dc
@@ -109,3 +112,37 @@ def test_a_sync_local_checkpoint_of_nvrx(tmp_path):
     options, right = {"world": 1, "backend": "nccl"}, [[[1], [2], [3]]]
     assert run(lambda _: save(stock), patched=False, **options) != right
     assert run(lambda _: save(patched), **options) == right
+
+
+@pytest.mark.parametrize("mode", mcore.MODES)
+def test_with_another_tools_writing_function(tmp_path, mode):
+    def save(_):
+        for module in (filesystem, mcore.filesystem_async):
+            module._write_item = functools.partial(module._write_item)
+        return saved_values(tmp_path, mode, KINDS)
+
+    (found,) = run(save, world=1, backend="nccl")
+    assert found == {(kind, value): [value] for kind, value in found}
+
+
+@pytest.mark.skipif(mcore.OWN_ASYNC, reason="this release's planner dequantizes nothing")
+def test_a_sync_save_dequantizes_one_weight_at_a_time(tmp_path):
+    class Quantized(torch.Tensor):
+        def dequantize(self):
+            return self.as_subclass(torch.Tensor) * 2
+
+    def sharded(make):
+        return {f"w{i}": ShardedTensor.from_rank_offsets(f"w{i}", make(i)) for i in range(40)}
+
+    def weights_held(path):
+        state = sharded(lambda i: torch.full(SHAPE, i / 2, device="cuda").as_subclass(Quantized))
+        before = torch.cuda.memory_allocated()
+        mcore.save(state, path)
+        peak = torch.cuda.max_memory_allocated() - before
+        loaded = dc.load(sharded(lambda _: torch.zeros(SHAPE)), str(path))
+        assert [each.unique().item() for each in map(loaded.get, state)] == list(range(40))
+        return peak // loaded["w0"].nbytes
+
+    stock, patched = mcore.folders(tmp_path, "stock", "patched")
+    (theirs,) = run(lambda _: weights_held(stock), world=1, backend="nccl", patched=False)
+    assert run(lambda _: weights_held(patched), world=1, backend="nccl") == [1] <= [theirs]

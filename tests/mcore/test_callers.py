@@ -9,10 +9,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import CheckpointException, filesystem
+from torch.distributed.checkpoint import CheckpointException
 
 import nemo_ckpt_fix
-from rig import faults, launch, mcore, run, values
+from rig import faults, mcore, run, values
 from rig.mcore import MODES, dc, folders, on_stock, reload, save, state
 
 modes = pytest.mark.parametrize("mode", MODES)
@@ -169,37 +169,6 @@ def test_an_exception_that_steers_control_is_taken_back_from_torch(tmp_path):
 
     assert values(on_stock(steer, hang_after=20)) == [("CheckpointException", 1)] * 2
     assert run(steer) == [("Restart", 1)] * 2
-
-
-@pytest.mark.parametrize("where", ["the class", "the module"])
-def test_another_tools_change_to_the_writer_is_honoured(tmp_path, where):
-    def replace(owner, name, path):
-        theirs = getattr(owner, name)
-
-        @functools.wraps(theirs)
-        def noting(*args, **kwargs):
-            (path / "called").touch()
-            return theirs(*args, **kwargs)
-
-        setattr(owner, name, staticmethod(noting) if name == "write_preloaded_data" else noting)
-
-    def change(path):
-        if mcore.OWN_ASYNC:
-            module = mcore.filesystem_async
-            method = module.FileSystemWriterAsync, "write_preloaded_data"
-        else:
-            module, method = filesystem, (filesystem.FileSystemWriter, "write_data")
-        replace(*method if where == "the class" else (module, "_write_item"), path)
-        for name in "12":
-            save(state(int(name)), *folders(path, name))
-
-    stock, patched = folders(tmp_path, "stock", "patched")
-    values(on_stock(lambda _: change(stock), hang_after=20))
-    outcomes = launch(lambda _: change(patched))
-    values(outcomes)
-    assert (stock / "called").exists() and (patched / "called").exists()
-    assert outcomes[0].log.count("so it writes its own way") == 1
-    assert reload(patched / "2") == 2
 
 
 @modes

@@ -93,7 +93,7 @@ def test_our_writer_writes_and_rewrites_only_the_file_that_failed(tmp_path, mode
 
 @modes
 @mcore.with_and_without_nvrx
-def test_a_finished_checkpoint_holds_nothing_of_ours(tmp_path, mode, nvrx):
+def test_a_finished_checkpoint_has_no_trace_of_its_stage(tmp_path, mode, nvrx):
     def twice(rank):
         if mode == "sync" and not nvrx:
             mcore.without_nvrx()

@@ -3,13 +3,14 @@
 import multiprocessing.util
 import os
 import signal
+import threading
 import time
 
 import pytest
 import torch.distributed as dist
 
 from nemo_ckpt_fix.fixes.megatron import leaving
-from rig import faults, launch, mcore, run, values
+from rig import caught, faults, launch, mcore, run, values
 from rig.mcore import is_complete, on_stock, reload, state
 
 
@@ -76,6 +77,73 @@ def test_a_peer_that_is_gone_leaves_the_old_checkpoint(tmp_path, peer):
     first, _ = launch(leave, hang_after=15)
     assert (first.kind, first.value) == ("died", 3) and "gave up on the saves" in first.log
     assert (reload(tmp_path), finalized(tmp_path)) == (1, 0)
+
+
+def test_exit_does_not_wait_for_a_thread_whose_peer_is_stuck(tmp_path):
+    mcore.write_checkpoint(tmp_path, 1)
+
+    def leave(rank):
+        leaving._PATIENCE, leave.queue = 1, schedule(tmp_path)
+        if rank == 0:
+            polling = threading.Event()
+            faults.on_collectives(lambda *_: polling.set())
+            finalize = leave.queue.maybe_finalize_async_calls
+            threading.Thread(target=finalize, args=(True,), daemon=True).start()
+            polling.wait()
+            exit_as_a_spawned_rank_does(3)
+
+    first, _ = launch(leave, hang_after=15)
+    assert (first.kind, first.value) == ("died", 3) and "gave up on the saves" in first.log
+    assert reload(tmp_path) == 1
+
+
+def during_a_sync_save(path, action):
+    """Save step 3, and let `action` run on a thread from the middle of that."""
+    sharded, thread = state(3), threading.Thread(target=action, daemon=True)
+    tensor = sharded["w0"]
+
+    def build(*_):
+        thread.start()
+        time.sleep(0.3)
+        return tensor
+
+    sharded["w0"] = mcore.dc.mapping.ShardedTensorFactory("w0", tensor.data, build, lambda x: x)
+    mcore.save(sharded, path)
+    thread.join()
+
+
+@pytest.mark.parametrize("by", ["a thread", "SIGTERM"])
+def test_an_async_save_is_finalized_during_a_sync_one(tmp_path, by):
+    earlier, later = mcore.folders(tmp_path, "earlier", "later")
+
+    def overlap(_):
+        signals = []
+        signal.signal(signal.SIGTERM, lambda *_: signals.append(1))
+        queue = schedule(earlier)
+        if by == "a thread":
+            during_a_sync_save(later, lambda: queue.maybe_finalize_async_calls(blocking=True))
+        else:
+            during_a_sync_save(later, lambda: os.kill(os.getpid(), signal.SIGTERM))
+            faults.wait_for(lambda: signals)
+
+    run(overlap, settings={"sigterm": 60}, deadline=30)
+    assert (reload(earlier), finalized(earlier), reload(later)) == (2, 2, 3)
+
+
+def test_a_thread_gives_up_on_another_that_stands_still(tmp_path):
+    def wait(_):
+        queue, entered, release = mcore.new_queue("temporal"), threading.Event(), threading.Event()
+        request = mcore.request(state(2), tmp_path, "temporal")
+        request.add_finalize_fn(lambda: (entered.set(), release.wait()))
+        queue.schedule_async_request(request)
+        threading.Thread(target=queue.maybe_finalize_async_calls, args=(True,)).start()
+        entered.wait()
+        error = caught(queue.maybe_finalize_async_calls, True)
+        release.set()
+        return "another thread's checkpoint call has stood still for 1 s" in str(error)
+
+    assert run(wait, world=1, settings={"timeout": 1}, deadline=20) == [True]
+    assert reload(tmp_path, world=1) == 2
 
 
 def terminated(path, *, stuck=False, handler=None):

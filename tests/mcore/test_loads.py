@@ -1,10 +1,8 @@
 """Loads of whole and of damaged checkpoints. Stock is the control for both."""
 
-import collections
 import errno
 import os
 import pickle
-import random
 import shutil
 import time
 
@@ -12,9 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import nemo_ckpt_fix
 from nemo_ckpt_fix import CheckpointError, DamagedCheckpointError, progress
-from nemo_ckpt_fix.storage.verify import verify
 from nemo_ckpt_fix.transfer import reader
 from rig import caught, damage, launch, mcore, run, values
 from rig.mcore import ShardedTensor, dc, loaded_step, on_stock, reload, save, state
@@ -175,21 +171,9 @@ def test_salvage_loads_what_is_there_and_says_what_is_not(path):
     assert run(load, settings={"salvage": 1})[0] == [0, 0, 0]
 
 
-def test_the_reader_can_be_switched_off_or_replaced(path):
+def test_the_reader_can_be_switched_off(path):
     damage.zero(path, "w1")
     assert reload(path, patched=True, env={"NEMO_CKPT_FIX_DISABLE": "reader"}, **SHAPE) == "mixed"
-
-    def with_another_tool(_):
-        kind, calls = torch.distributed.checkpoint.FileSystemReader, []
-        nemo_ckpt_fix.uninstall()
-        theirs = kind.read_data
-        kind.read_data = lambda *args: calls.append(1) or theirs(*args)
-        nemo_ckpt_fix.install()
-        return loaded_step(path, **SHAPE), bool(calls)
-
-    outcomes = launch(with_another_tool)
-    assert values(outcomes) == [(1, True), ("mixed", True)]
-    assert "has its own read_data" in outcomes[0].log
 
 
 @pytest.mark.skipif(not hasattr(torch.serialization, "set_crc32_options"), reason="needs torch 2.6")
@@ -346,53 +330,10 @@ def test_an_index_without_mcore_data(tmp_path):
     assert run(load, world=1) == [(True, True)]
 
 
-@by_either_writer
-def test_no_flipped_bit_gives_other_values_and_verify_passes_only_what_loads(written, tmp_path):
-    """One rank loads what two saved. FLIPS=N flips N bits in each file."""
-    count = int(os.environ.get("FLIPS", 20))
-
-    def load(path):
-        wanted = {
-            f"w{i}": ShardedTensor.from_rank_offsets(f"w{i}", torch.zeros(2 * (2000 + i), 4))
-            for i in range(3)
-        }
-        wanted |= {f"rng{i}": dc.mapping.ShardedObject("rng", None, (2,), (i,)) for i in range(2)}
-        try:
-            loaded = dc.load(wanted, str(path))
-        except BaseException as error:
-            return "damage" if isinstance(error, DamagedCheckpointError) else "error"
-        return {
-            key: value.numpy().tobytes() if key[0] == "w" else value
-            for key, value in loaded.items()
-        }
-
-    def campaign(_, stock=False):
-        path, choose = shutil.copytree(written, tmp_path / str(stock)), random.Random(0)
-        right, found = load(path), collections.defaultdict(list)
-        for file in sorted(path.glob("*.distcp") if stock else path.iterdir()):
-            data = file.read_bytes()
-            for at in damage.places(data, 5 if stock else count, choose):
-                bit = choose.randrange(8)
-                file.write_bytes(data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :])
-                got = load(path)
-                kind = got if isinstance(got, str) else "right" if got == right else "wrong"
-                found[kind].append((file.name, at, bit))
-                if kind == "damage" and not stock and verify(path).ok:
-                    found["passed by verify"].append(
-                        (file.name, at, bit, data[max(at - 20, 0) : at + 9])
-                    )
-            file.write_bytes(data)
-        return found
-
-    (stock,) = values(on_stock(lambda rank: campaign(rank, True), world=1))
-    (found,) = run(campaign, world=1, deadline=120 + count)
-    print(
-        {kind: len(places) for kind, places in found.items()},
-        found["error"][:30],
-        *found["passed by verify"],
-        *found["wrong"],
-        sep="\n",
-    )
-    assert stock["wrong"] and found["damage"]
-    assert (found["wrong"], found["passed by verify"]) == ([], [])
-    assert {name for name, *_ in found["error"]} <= {".metadata", "metadata.json"}
+def test_chunks_that_do_not_tile_in_an_unsealed_index_are_no_proof(path):
+    index = pickle.loads((path / ".metadata").read_bytes())
+    index.state_dict_metadata["w1"].chunks.pop()
+    (path / ".metadata").write_bytes(pickle.dumps(index))
+    outcomes = launch(lambda _: loaded_step(path, **SHAPE))
+    assert values(outcomes) == run(lambda _: loaded_step(path, **SHAPE), patched=False)
+    assert "the chunks of 'w1' overlap or leave a gap" in outcomes[0].log

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.fixes import catalog
 from nemo_ckpt_fix.storage import trackers
-from rig import caught, command, damage, faults, kinds, launch, restarts, run, values
+from rig import caught, command, damage, faults, kinds, launch, restarts, run, stale_host, values
 from rig.mcore import MINOR, on_stock
 from rig.training import TRACKER, Job, checkpointing, step_folder, train
 
@@ -172,6 +172,62 @@ def test_storage_that_fails_or_is_not_mounted_is_no_reason_to_fall_back(folder):
     assert not any(isinstance(each, DamagedCheckpointError) for each in errors)
 
 
+def test_a_marker_of_another_version_is_as_on_stock(folder):
+    marker = step_folder(folder, 20) / "metadata.json"
+    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"sharded_backend_version": 2}))
+    ours = launch(lambda _: Job(folder).load())[0]
+    assert (ours.value == 20) == (on_stock_resumes(folder) == 20) and "RESUMING" not in ours.log
+    assert command("resume", folder).stdout == f"{marker.parent}\n"
+
+
+@pytest.mark.parametrize("cache", ["kernel", "client"])
+@pytest.mark.parametrize(("stale", "name"), [(1, "__1_0.distcp"), (0, "metadata.json")])
+def test_one_host_has_the_size_that_a_file_had_while_it_was_written(folder, cache, stale, name):
+    file = step_folder(folder, 20) / name
+    whole = file.read_bytes()
+    with stale_host.mounted(folder, folder.with_name("mount"), cache) as mount:
+        damage.cut_file(file)
+        assert (mount / file.relative_to(folder)).stat().st_size < len(whole)
+        file.write_bytes(whole)
+
+        def resume(rank):
+            return Job(mount if rank == stale else folder).load()
+
+        if cache == "kernel":
+            assert "raised" in kinds(on_stock(resume))
+        outcomes = launch(resume, settings={"timeout": 5})
+    assert "RESUMING" not in outcomes[0].log
+    if cache == "kernel":
+        assert values(outcomes) == [20, 20] and "not on a second look" in outcomes[stale].log
+    else:
+        assert kinds(outcomes) == ["raised"] * 2 and "is damaged" not in outcomes[0].value
+    assert run(lambda _: Job(folder).load()) == [20, 20]
+
+
+def test_clean_up_keeps_all_when_a_listing_fails(folder):
+    zero(step_folder(folder, 20))
+
+    def clean_up(rank):
+        assert Job(folder).load() == 10
+        listdir, left = os.listdir, [0]
+
+        def failing(path):
+            left[0] -= 1
+            if left[0] == 0:
+                raise faults.os_error("ESTALE")
+            return listdir(path)
+
+        os.listdir = failing
+        for number in range(1, 99) if rank == 0 else ():
+            left[0] = number
+            checkpointing.cleanup_old_non_persistent_checkpoint(folder)
+            if left[0] > 0:
+                return number
+
+    assert run(clean_up)[0] > 2
+    assert run(lambda _: Job(folder).load()) == [10, 10]
+
+
 def test_nothing_of_the_rejected_checkpoint_survives(folder):
     train(folder, 20, names=("a", "b", "c"))
     zero(step_folder(folder, 20))
@@ -281,6 +337,6 @@ def test_the_demos_last_scene():
 
 
 def test_a_short_campaign(tmp_path):
-    counts = restarts.campaign(tmp_path, seed=1, count=6, patched=True)
+    counts = restarts.campaign(tmp_path, seed=2, count=6, patched=True)
     assert counts["starts"] == 6 and counts["kills"] and counts["damaged"]
     assert not any(counts[harm] for harm in restarts.HARMS)

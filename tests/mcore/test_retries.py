@@ -127,7 +127,7 @@ def test_an_async_save_fails_at_every_round(tmp_path):
 
         # Polling and the commit run on the host alone, so no allocation can fail in them.
         polling = ("writing", "superseded", "written", "all_reduce")
-        spared = (*polling, "index", "tally", "committed", "done", "last")
+        spared = (*polling, "files", "tally", "committed", "done", "last")
         return at_every_round(lambda n: save(state(n), tmp_path, mcore.DEFAULT), check, spared)
 
     assert run(sweep)[0] == reload(tmp_path) > 12

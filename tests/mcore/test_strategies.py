@@ -32,6 +32,8 @@ ONLY_IN = {
     "megatron.core.dist_checkpointing.strategies.state_dict_saver": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.common": range(8, 99),
     "load_sharded_metadata?": range(8, 99),
+    "save_integrity_manifest?": range(18, 99),
+    "FileSystemWriterAsync._write_bucket_to_storage?": (),  # nvrx's alone.
     "_get_filesystem_writer?": range(20, 99),
     "_get_write_results_queue?": range(8, 17),
     "get_write_results_queue?": range(17, 99),

@@ -8,6 +8,7 @@ import subprocess
 
 import pytest
 
+from nemo_ckpt_fix.storage.verify import verify
 from rig import caught, faults, launch, mcore, run, values
 from rig.mcore import MODES, folders, loaded_step, on_stock, reload, save, state
 
@@ -53,10 +54,11 @@ def test_the_parts_are_merged_afterwards(tmp_path, mode, layout):
         assert reload(merged(stock, disks(stock)) / "2") == 2
     outcomes = launch(lambda rank: write(rank, patched, mode))
     values(outcomes)
-    assert [each.log.count(WARNING) for each in outcomes] == [1, 0]
+    assert [each.log.count(WARNING) for each in outcomes] == [2, 0]  # One for each path.
     assert "rank 1 does not see what rank 0 has written there" in outcomes[0].log
     whole = merged(patched, disks(patched)) / "2"
     assert (reload(whole), mcore.leftovers(whole)) == (2, [])
+    assert verify(whole).seal and verify(whole).ok
 
 
 @can_mount
@@ -147,3 +149,4 @@ def test_a_local_path_that_is_mapped_to_a_bucket(tmp_path, mode):
     outcomes = launch(lambda _: write("patched", mode), env=env)
     assert values(outcomes) == [4, 4]
     assert WARNING in outcomes[0].log
+    assert verify(bucket / "patched").seal and verify(bucket / "patched").ok

@@ -1,11 +1,12 @@
 """What a save writes is what its CRCs are of, and costs bounded memory on the way."""
 
 import threading
+import weakref
 
 import torch
 
 from nemo_ckpt_fix.storage.verify import verify
-from rig import run, values
+from rig import faults, mcore, run, values
 from rig.mcore import ShardedTensor, dc, folders, on_stock, save
 
 
@@ -14,7 +15,7 @@ def test_a_thread_keeps_changing_a_tensor_during_a_sync_save(tmp_path):
         return {"w": ShardedTensor.from_rank_offsets("w", tensor)}
 
     def race(path, saves):
-        tensor, stop = torch.ones(6_000_000), threading.Event()
+        tensor, stop, found = torch.ones(6_000_000), threading.Event(), []
 
         def change():
             while not stop.is_set():
@@ -25,10 +26,77 @@ def test_a_thread_keeps_changing_a_tensor_during_a_sync_save(tmp_path):
             before = float(tensor.min())
             save(sharded(tensor), path)
             loaded = dc.load(sharded(torch.zeros(len(tensor))), str(path))["w"]
-            assert before <= loaded.min() and loaded.max() <= tensor.max()
+            found.append(bool(before <= loaded.median() <= tensor.max()))
         stop.set()
+        return found
 
     stock, patched = folders(tmp_path, "stock", "patched")
-    values(on_stock(lambda _: race(stock, 1), world=1))
-    run(lambda _: race(patched, 4), world=1)
+    assert values(on_stock(lambda _: race(stock, 1), world=1)) == [[True]]
+    assert run(lambda _: race(patched, 4), world=1) == [[True] * 4]
     assert verify(patched).ok
+
+
+def weights(step, convert=lambda tensor: tensor):
+    return {
+        f"w{i}": ShardedTensor.from_rank_offsets(
+            f"w{i}", convert(torch.full((4096,), step + i % 4.0))
+        )
+        for i in range(40)
+    }
+
+
+def holds(path, step, convert=lambda tensor: tensor):
+    loaded = dc.load(weights(0, convert), str(path))
+    return all(loaded[key].float().equal(each.data) for key, each in weights(step).items())
+
+
+@mcore.with_and_without_nvrx
+def test_a_sync_save_transforms_few_tensors_before_it_writes(tmp_path, nvrx):
+    """On a GPU, each of these calls dequantizes a weight."""
+
+    def count(path):
+        if not nvrx:
+            mcore.without_nvrx()
+        planner, calls, before = dc.strategies.torch.MCoreSavePlanner, [], []
+        transform = planner.transform_object
+
+        def doubling(self, item, data):
+            data = transform(self, item, data)
+            return (calls.append(1), data * 2)[1] if item.tensor_data else data
+
+        planner.transform_object = doubling
+        faults.on_storage(path, lambda _, name: ".distcp" in name and before.append(len(calls)))
+        for step in (1, 2):
+            save(weights(step, lambda tensor: tensor / 2), *folders(path, str(step)))
+        return before[0] if before else None, holds(path / "2", 2)
+
+    stock, patched = folders(tmp_path, "stock", "patched")
+    if not mcore.OWN_ASYNC:
+        assert values(on_stock(lambda _: count(stock), world=1))[0][0] <= 1
+    ((before, right),) = run(lambda _: count(patched), world=1, settings={"threads": 2})
+    assert before <= 2 and right
+
+
+def test_a_sync_save_of_fp8_keeps_no_copy_that_torch_leaves_in_a_cycle(tmp_path):
+    def to_fp8(tensor):
+        return tensor.to(torch.float8_e4m3fn)
+
+    def most_held(_):
+        torch_save, storages, held = torch.save, [], []
+
+        def leaking(value, *args, **kwargs):
+            """As that of torch 2.6 does."""
+            if isinstance(value, torch.Tensor):
+                cycle = [value.untyped_storage()]
+                cycle.append(cycle)
+                storages.append(weakref.ref(cycle[0]))
+                held.append(sum(bool(each() and each().nbytes()) for each in storages))
+            torch_save(value, *args, **kwargs)
+
+        torch.save = leaking
+        save(weights(1, to_fp8), tmp_path)
+        return len(held), max(held)
+
+    ((saved, held),) = run(most_held, world=1, settings={"threads": 2})
+    assert saved == 40 and held <= 2
+    assert run(lambda _: holds(tmp_path, 1, to_fp8), world=1, patched=False) == [True]

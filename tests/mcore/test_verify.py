@@ -50,7 +50,7 @@ def largest_shard(path):
     return max(path.glob("__1_*.distcp"), key=lambda each: each.stat().st_size)
 
 
-def test_a_whole_checkpoint_is_read_without_torch_and_left_as_it_was(path):
+def test_a_whole_checkpoint_is_read_without_torch_and_left_as_it_was(path, request):
     before = {each: each.stat().st_mtime_ns for each in (path, *path.iterdir())}
     code = f"""
     import sys, nemo_ckpt_fix.cli
@@ -58,6 +58,8 @@ def test_a_whole_checkpoint_is_read_without_torch_and_left_as_it_was(path):
     """
     verdict, ending = output(python(code, ROOT)).splitlines()
     assert (verdict.split("  (")[0], ending) == (f"ok   {path}", "0 False")
+    sealed = request.node.callspec.params["written"] == "patched"
+    assert verdict.endswith(", sealed)" if sealed else ", not sealed)")
     assert {each: each.stat().st_mtime_ns for each in (path, *path.iterdir())} == before
 
 
@@ -65,6 +67,7 @@ def test_a_flipped_bit(path, verify):
     data = bytearray(largest_shard(path).read_bytes())
     data[200_000] ^= 4
     largest_shard(path).write_bytes(data)
+    assert verify(path)["checkpoints"][0]["verdict"] == "damaged"
     (problem,) = problems(verify(path))
     assert problem["file"] == largest_shard(path).name
     assert (problem["tensor"][0], problem["message"]) == ("w", "its data is corrupt (wrong CRC)")
@@ -75,7 +78,7 @@ def test_truncation_and_missing_files(path, verify):
     os.truncate(largest_shard(path), largest_shard(path).stat().st_size - 1)
     assert "past the end of the file" in problems(verify(path, "--quick"))[0]["message"]
     (path / "__0_0.distcp").unlink()
-    assert "the file is missing" in problems(verify(path, "--quick"))[0]["message"]
+    assert "is missing" in problems(verify(path, "--quick"))[0]["message"]
     (path / "metadata.json").write_text("")
     assert "cannot be read" in problems(verify(path))[0]["message"]
     (path / "metadata.json").unlink()
@@ -94,7 +97,7 @@ def test_no_code_in_a_pickle_is_run(path, verify):
             return os.mkdir, (str(path / "ran"),)
 
     (path / ".metadata").write_bytes(pickle.dumps(Touch()))
-    assert problems(verify(path))[0]["file"] == ".metadata"
+    assert ".metadata" in [each["file"] for each in problems(verify(path))]
     assert not (path / "ran").exists()
 
 

@@ -1,6 +1,7 @@
 """The three ways to load the package, each in a fresh interpreter outside the checkout."""
 
 import ctypes
+import importlib.util
 import json
 import shutil
 import site
@@ -160,5 +161,24 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     print(hasattr(save, "__wrapped__"), model.loaded_step({str(tmp_path)!r}))
     """
     done = python(code, *inherited_path(), GLOO_SOCKET_IFNAME="lo")
-    assert output(done).splitlines() == [f"waiting {'applied ' * 5}waiting disabled", "False 7"]
+    assert output(done).splitlines() == [
+        f"waiting {'applied ' * 4}waiting applied waiting disabled",
+        "False 7",
+    ]
     assert (done.stderr.count(" active: "), done.stderr.count("saved '")) == (1, 1)
+    (active,) = [line for line in done.stderr.splitlines() if " active: " in line]
+    assert ("apex_state_dict" in active) == bool(importlib.util.find_spec("apex"))
+    assert "dist_checkpointing, reader, filesystem_async" in active
+
+
+def test_every_line_has_our_name_under_any_log_format():
+    code = """
+    import logging, nemo_ckpt_fix
+    logging.basicConfig(format="%(levelname)s:%(asctime)s:%(message)s")  # As verl's.
+    for path in "aba":
+        nemo_ckpt_fix.log.warn_once("trouble with %r\\nand its remedy", path)
+    """
+    lines = python(code, ROOT).stderr.splitlines()
+    assert [line.partition("[nemo_ckpt_fix] ")[2] for line in lines] == [
+        "trouble with 'a'", "and its remedy", "trouble with 'b'", "and its remedy",
+    ]  # fmt: skip

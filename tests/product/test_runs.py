@@ -163,6 +163,6 @@ def test_an_absurd_index_is_refused_in_bounded_memory(checkpoint, tmp_path):
                 found.append(verify(path))
             os.truncate(path / ".metadata", 1 << 40)
             found.append(verify(path))
-        return [(report.ok, report.storage_failed) for report in found]
+        return [report.verdict for report in found]
 
-    assert run(check, world=1) == [[(False, False)] * 4]
+    assert run(check, world=1) == [["damaged"] * 4]

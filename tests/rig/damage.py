@@ -1,14 +1,13 @@
 """Damages a checkpoint as storage does. Each function returns the name of the file."""
 
 import os
+import pickle
 import re
 import resource
 import signal
 from contextlib import contextmanager
 
 import psutil
-
-from nemo_ckpt_fix.format import index
 
 
 def shard(path):
@@ -20,16 +19,24 @@ def shard(path):
 
 def zero(path, key=None):
     """4 KiB in the middle of the last chunk of that tensor, or of the largest record."""
-    entries = [each for each in index.read(path) if each.key == key]
-    entry = (
-        max(entries, key=lambda each: each.at)
-        if key
-        else max(index.read(path), key=lambda each: each.length)
-    )
-    with open(path / entry.file, "r+b") as stream:
-        stream.seek(entry.offset + entry.length // 128 * 64)
+    found = places_in_index(path)
+    if key:
+        place = found[max((name for name in found if name.fqn == key), key=lambda n: n.offset)]
+    else:
+        place = max(found.values(), key=lambda each: each.length)
+    with open(path / place.relative_path, "r+b") as stream:
+        stream.seek(place.offset + place.length // 128 * 64)
         stream.write(bytes(4096))
-    return entry.file
+    return place.relative_path
+
+
+def places_in_index(path):
+    return pickle.loads((path / ".metadata").read_bytes()).storage_data
+
+
+def unseal(path):
+    """Rewrite the index, as a person's script does."""
+    (path / ".metadata").write_bytes(pickle.dumps(pickle.loads((path / ".metadata").read_bytes())))
 
 
 def cut(path):
@@ -56,6 +63,15 @@ def places(data, count, choose):
         near = number % 2 and headers
         at = choose.choice(headers) + choose.randrange(100) if near else choose.randrange(len(data))
         yield min(at, len(data) - 1)
+
+
+def mutated(data, dice):
+    data = bytearray(data)
+    for _ in range(dice.choice([1, 1, 2, 6])):
+        at, size = dice.randrange(len(data) + 1), dice.choice([1, 2, 4, 8, 64])
+        fill = dice.choice([bytes(size), b"\xff" * size, dice.randbytes(size), b""])
+        data[at : at + dice.choice([size, size, size, 0])] = fill
+    return bytes(data)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ def records_of(job, folder):
     """Run the job. Returns each item's record, having checked that they fill the files."""
     job.start()
     job.finish(60)
-    locations, _ = job.result()
+    locations = job.result().locations
     data = {name: (folder / name).read_bytes() for name in {each.file for each in locations}}
     assert sum(map(len, data.values())) == sum(each.length for each in locations)
     return [data[file][offset : offset + length] for _, file, offset, length in sorted(locations)]

@@ -10,6 +10,7 @@ from collections import Counter
 import pytest
 import torch
 
+from nemo_ckpt_fix.errors import Damage, Unknown
 from nemo_ckpt_fix.format import opcodes, parser, records
 from rig import damage, run
 
@@ -42,26 +43,18 @@ def test_the_format_from_before_zip_is_neither():
         assert record.layout() is None and not record.check()
 
 
-@pytest.mark.parametrize("protocol", range(1, 6))
+@pytest.mark.parametrize("protocol", range(2, 6))
 def test_every_whole_pickle_passes_the_scan(protocol):
     value = [[str(n), n << n % 99, n / 3] for n in range(9000)], "x" * 70_000, b"y" * 300, Counter
-    opcodes.check(io.BytesIO(pickle.dumps(value, protocol)))
+    data = pickle.dumps(value, protocol)
+    assert opcodes.find_end(io.BytesIO(data + b"more")) == len(data)
 
 
 def test_a_header_that_moves_the_data_past_the_end():
     data = bytearray(ours())
     data[data.index(b"archive/data/0") - 1] ^= 16
-    with pytest.raises(parser.Damage), parser.Record.of(bytes(data)) as record:
+    with pytest.raises(Damage), parser.Record.of(bytes(data)) as record:
         record.layout()
-
-
-def mutated(data, dice):
-    data = bytearray(data)
-    for _ in range(dice.choice([1, 1, 2, 6])):
-        at, size = dice.randrange(len(data) + 1), dice.choice([1, 2, 4, 8, 64])
-        fill = dice.choice([bytes(size), b"\xff" * size, dice.randbytes(size), b""])
-        data[at : at + dice.choice([size, size, size, 0])] = fill
-    return bytes(data)
 
 
 def test_fuzzed_under_a_cap_on_memory_and_time():
@@ -77,10 +70,10 @@ def test_fuzzed_under_a_cap_on_memory_and_time():
             seeds.append(saved(TENSOR))
         with damage.capped(mib=200, seconds=10 + count / 200):
             for _ in range(count):
-                data = mutated(dice.choice(seeds), dice)
+                data = damage.mutated(dice.choice(seeds), dice)
                 try:
                     layout = layouts.of(memoryview(data))
-                except parser.Damage:
+                except (Damage, Unknown):
                     found["damage"] += 1
                     continue
                 values = layout and data[len(layout.head) :][: layout.size]

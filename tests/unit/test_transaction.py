@@ -51,7 +51,7 @@ def start(path, value, blocking=True, seen=None):
     def write_index():
         own = transaction.current()
         everyones = [None] * torch.distributed.get_world_size()
-        torch.distributed.all_gather_object(everyones, own.job.result()[0][0])
+        torch.distributed.all_gather_object(everyones, own.job.result().locations[0])
         if torch.distributed.get_rank() == 0:
             places = {metadata.MetadataIndex(e.file): _StorageInfo(*e[1:]) for e in everyones}
             keys = {each.file: metadata.BytesStorageMetadata() for each in everyones}

@@ -51,7 +51,7 @@ def test_more_tensors_than_one_write_takes_and_more_slabs_than_one_batch(tmp_pat
 def test_only_the_file_that_failed_in_passing_is_written_again(tmp_path, verb):
     def write(_):
         fired, job = faults.fail(tmp_path, verb, "1.distcp", "EIO", 2), job_of(tmp_path, items(), 3)
-        return holds(records_of(job, tmp_path), items()), fired.value, job.result()[1]
+        return holds(records_of(job, tmp_path), items()), fired.value, job.result().rewrites
 
     assert run(write, world=1) == [(True, 2, 2)]
 

@@ -3,9 +3,10 @@
 import copy
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 from ...checkpoint.calls import is_remote
+from ...storage.sealing import Opener
 
 
 def own_errors() -> list[type]:
@@ -21,6 +22,17 @@ def goes_to_remote_storage(path: Any) -> bool:
         return is_remote(path)
     client, _ = feature.import_package().resolve_storage_client(str(path))
     return not client.is_default_profile()
+
+
+def open_remote(path: str, mode: str = "wb") -> IO[bytes]:
+    import multistorageclient
+
+    stream: IO[bytes] = multistorageclient.open(path, mode)
+    return stream
+
+
+def remote_opener(path: Any) -> Opener | None:
+    return open_remote if goes_to_remote_storage(path) else None
 
 
 def fresh_copy(state: Any, change: Callable[[Any], None] | None = None) -> Any:
@@ -87,7 +99,7 @@ def tensor_keys(state: Any) -> set[str]:
     return {each.key for each in leaves(state) if isinstance(each, kinds)}
 
 
-def plan_and_planner(plan: Any, planner: Any) -> tuple[Any, Any]:
+def plan_and_planner(plan: Any, planner: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
     return plan, planner
 
 

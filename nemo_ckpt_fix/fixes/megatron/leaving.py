@@ -3,7 +3,6 @@
 import atexit
 import multiprocessing.util
 import os
-import threading
 import weakref
 from contextvars import ContextVar
 from types import ModuleType
@@ -20,8 +19,6 @@ from .. import catalog
 
 #: How long the other ranks get to arrive. After that it takes as long as the writing goes on.
 _PATIENCE = 20.0
-#: Held while a queue is finalized, which another thread may be asked to do too.
-TURN = threading.RLock()
 
 _queues: "weakref.WeakSet[Any]" = weakref.WeakSet()
 #: A queue that closes itself when it is dropped needs no help to be remembered.
@@ -91,7 +88,7 @@ def _finish_on_a_thread() -> None:
 
 
 def destroy_process_group(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    group = next(iter((*args, *kwargs.values())), None)
+    group = args[0] if args else kwargs.get("group")
     if group is None or group is dist.group.WORLD:
         finish()
     return wrapped(*args, **kwargs)

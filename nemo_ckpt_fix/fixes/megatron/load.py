@@ -12,7 +12,8 @@ from ...checkpoint.load import Fingerprint, Load, current, read_alone
 from ...distributed.attempt import Attempt
 from ...distributed.lockstep import ALONE
 from ...patching import gates
-from . import calls, plans, reader
+from .. import catalog
+from . import calls, plans
 
 
 def gate(module: ModuleType) -> None:
@@ -29,7 +30,7 @@ def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> A
     with suppress(FileNotFoundError):
         if (config := wrapped(*args, **kwargs)) is not None:
             return config
-    path = gates.only_argument(args, kwargs)
+    path = gates.first_argument(wrapped, args, kwargs)
     return read_alone(path, lambda _: wrapped(*args, **kwargs), calls.own_errors())
 
 
@@ -40,7 +41,7 @@ def read(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     def once(found: Fingerprint) -> Any:
         plans.forget_index_unless(found)
         if wrapped.__name__ == "load_common_state_dict":
-            reader.check_common_state()
+            _check_common_state()
         return wrapped(*args, **kwargs)
 
     return Load(path, calls.own_errors()).alone(once)
@@ -58,7 +59,7 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         if attempt:
             plans.forget_if_stale(strategy, state, attempt)
         plans.forget_index_unless(found)
-        reader.check_common_state()
+        _check_common_state()
         return wrapped(*args, **kwargs)
 
     if resuming := resume.current():
@@ -69,6 +70,15 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         return whole.alone(once)
     group = _who_loads(given, wrapped)
     return whole.together(once, group, calls.subgroups(strategy), lambda: plans.forget(strategy))
+
+
+def _check_common_state() -> None:
+    from megatron.core.dist_checkpointing import serialization
+
+    load = current()
+    if load and catalog.is_applied("reader") and not calls.goes_to_remote_storage(load.path):
+        reads_index = "common_state" in gates.words(serialization.load_common_state_dict)
+        load.check_common_state(may_be_in_index=reads_index)
 
 
 def _who_loads(given: dict[str, Any], load: Any) -> Any:

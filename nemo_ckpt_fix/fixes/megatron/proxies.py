@@ -8,6 +8,7 @@ import torch
 import wrapt
 
 from ...distributed.attempt import current
+from ...distributed.failures import os_error_behind
 from ...errors import GateError, NotRetryable
 from ...storage import durable
 
@@ -48,9 +49,7 @@ class DurableSave(wrapt.ObjectProxy):  # type: ignore[misc]
             try:
                 self.__wrapped__.save(value, stream, *args, **kwargs)
             except RuntimeError as error:
-                raise (
-                    error.__context__ if isinstance(error.__context__, OSError) else error
-                ) from None
+                raise os_error_behind(error) or error from None
 
         if current() is None or not isinstance(path, str | os.PathLike):
             self.__wrapped__.save(value, path, *args, **kwargs)

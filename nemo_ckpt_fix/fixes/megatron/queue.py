@@ -5,17 +5,24 @@ A request that is not ours may rely on fork for its snapshot, so it goes upstrea
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
+
+import torch.distributed as dist
 
 from ...checkpoint import writers
 from ...checkpoint.calls import recording_failure
 from ...distributed.attempt import current
 from ...distributed.lockstep import LockStep
+from ...distributed.turns import turn
 from ...patching import gates
-from ...transfer.writer import WriteJob
+from ...transfer.job import Job
 from . import leaving, writer
 from .calls import own_errors
+
+_finalizing: list[Any] = []
 
 
 def gate(module: ModuleType) -> None:
@@ -30,13 +37,15 @@ def gate(module: ModuleType) -> None:
 class ThreadCaller:
     """Takes the place of upstream's forking and persistent callers for one request."""
 
-    def __init__(self, job: WriteJob) -> None:
+    def __init__(self, job: Job) -> None:
         self.job, self.since = job, time.monotonic()
 
-    def schedule_async_call(self, request: Any) -> None:
+    def schedule_async_call(self, *args: Any, **kwargs: Any) -> None:
         """Upstream is handed the request without its function, so there is nothing to do."""
 
-    def is_current_async_call_done(self, blocking: bool = False, no_dist: bool = False) -> bool:
+    def is_current_async_call_done(
+        self, blocking: bool = False, no_dist: bool = False, *_: Any, **__: Any
+    ) -> bool:
         if no_dist:
             if blocking:
                 self.job.finish(writers.stall_limit())
@@ -49,10 +58,10 @@ class ThreadCaller:
 
 
 def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    request = gates.only_argument(args, kwargs)
-    job = next((each for each in request.async_fn_args if isinstance(each, WriteJob)), None)
+    request = gates.first_argument(wrapped, args, kwargs)
+    job = next((each for each in request.async_fn_args if isinstance(each, Job)), None)
     if job is None:
-        return wrapped(request)
+        return wrapped(*args, **kwargs)
     if writer.is_awaited(job):
         # From 0.8 to 0.14 a sync save passes through a global queue. A failed attempt would leave
         # its request there on some ranks, and the queue's count of calls out of step.
@@ -60,8 +69,9 @@ def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> 
     caller = ThreadCaller(job)
     # Merely constructing a persistent caller starts multiprocessing's resource tracker.
     queue._get_async_caller = lambda: caller
+    args, kwargs = gates.substitute(args, kwargs, request, request._replace(async_fn=None))
     try:
-        index = wrapped(request._replace(async_fn=None))
+        index = wrapped(*args, **kwargs)
     finally:
         del queue._get_async_caller
     queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
@@ -95,13 +105,28 @@ def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
 
 
 def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    with leaving.TURN:
+    # A job polls at each step, and must not wait for another thread's save when it has none.
+    world = dist.group.WORLD
+    if world is None or not (queue.async_calls or queue in _finalizing):
+        return wrapped(*args, **kwargs)
+    what, errors = "finalizing an async save", own_errors()
+    with turn(world, what, errors, leaving.patience()), _being_finalized(queue):
         if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
             return wrapped(*args, **kwargs)
         job = getattr(queue.async_calls[0].async_caller, "job", None)
-        step = LockStep("finalizing an async save", error=own_errors(), patience=leaving.patience())
+        step = LockStep(what, error=errors, patience=leaving.patience())
         with recording_failure("save_failed", job.folder if job else ""):
             return step.run(lambda _: wrapped(*args, **kwargs))
+
+
+@contextmanager
+def _being_finalized(queue: Any) -> Iterator[None]:
+    """Upstream takes a call off its queue before the finalizers run, which others must wait for."""
+    _finalizing.append(queue)
+    try:
+        yield
+    finally:
+        _finalizing.remove(queue)
 
 
 def execute_sync(wrapped: Any, request: Any, args: Any, kwargs: Any) -> Any:

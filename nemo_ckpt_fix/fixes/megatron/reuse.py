@@ -99,7 +99,7 @@ def determine_global_metadata(wrapped: Any, instance: None, args: Any, kwargs: A
 
 
 def _state_and_group(
-    sharded_state_dict: Any, process_group: Any = None, **_: Any
+    sharded_state_dict: Any, process_group: Any = None, *_: Any, **__: Any
 ) -> tuple[Any, Any]:
     return sharded_state_dict, process_group
 
@@ -157,7 +157,7 @@ def mcore_to_pyt_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any
 
 
 def create_global_plan(wrapped: Any, planner: Any, args: Any, kwargs: Any) -> Any:
-    planning, local_plans = _planning.get(), gates.only_argument(args, kwargs)
+    planning, local_plans = _planning.get(), gates.first_argument(wrapped, args, kwargs)
     if planning is None or planning.entry is None:
         return wrapped(*args, **kwargs)
     plan = planning.plan

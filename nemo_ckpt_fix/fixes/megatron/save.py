@@ -66,6 +66,7 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         path,
         blocking=not given["async_sharded_save"],
         unstaged=_why_unstaged(path, strategy),
+        open_remote=calls.remote_opener(path),
         # The manifest lists one folder, which has to hold the marker too.
         always_stage=bool(given.get("verify_integrity")),
         hint=next(filter(None, hints), ""),
@@ -82,13 +83,23 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
 
 def save_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Upstream writes the marker in place. It is held back in the stage until the commit."""
-    given = gates.bind(wrapped, args, kwargs).arguments
-    transaction = writing_to(given["checkpoint_dir"])
-    if transaction is None or transaction.stage is None:
+    call = gates.bind(wrapped, args, kwargs)
+    if transaction := writing_to(call.arguments["checkpoint_dir"]):
+        transaction.marked = True
+        if transaction.stage:
+            transaction.stage.create()
+            call.arguments["checkpoint_dir"] = transaction.stage.new
+    return wrapped(*call.args, **call.kwargs)
+
+
+def save_integrity_manifest(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Put off Megatron's hashes of every file until the index has its seal."""
+    transaction = writing_to(gates.first_argument(wrapped, args, kwargs))
+    if transaction is None:
         return wrapped(*args, **kwargs)
-    transaction.stage.create()
-    transaction.marked = True
-    return wrapped(given["config"], transaction.stage.new)
+    # One is enough, if this step of the save is repeated.
+    transaction.once_sealed[:] = [functools.partial(wrapped, *args, **kwargs)]
+    return None
 
 
 def storage_meta(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:

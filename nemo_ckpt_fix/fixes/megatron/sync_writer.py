@@ -2,6 +2,8 @@
 
 import functools
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +14,9 @@ from ...distributed.attempt import Aborted, current
 from ...distributed.channel import ChannelClosed
 from ...distributed.failures import original
 from ...patching import gates
-from . import foreign
+from . import calls, third_party
 from . import writer as async_writer
+from .third_party_job import CopyingPlanner
 
 _STRATEGIES = "megatron.core.dist_checkpointing.strategies.torch"
 _NVRX_WRITER = "nvidia_resiliency_ext.checkpointing.async_ckpt.filesystem_async"
@@ -29,17 +32,23 @@ def gate(module: ModuleType) -> None:
 def get_filesystem_writer(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     writer = wrapped(*args, **kwargs)
     folder = gates.bind(wrapped, args, kwargs).arguments["checkpoint_dir"]
-    if not foreign.writes_its_own_way(writer):
-        writer.write_data = functools.partial(_write_data, folder, writer)
+    theirs = writer.write_data if third_party.writes_its_own_way(writer) else None
+    writer.write_data = functools.partial(_write_data, folder, writer, theirs)
     return writer
 
 
-def _write_data(folder: Any, writer: Any, plan: Any, planner: Any) -> Future[Any]:
+def _write_data(folder: Any, writer: Any, theirs: Any, *args: Any, **kwargs: Any) -> Future[Any]:
     done: Future[Any] = Future()
+    plan, planner = calls.plan_and_planner(*args, **kwargs)
     try:
-        job, indexes = async_writer.plan_job(folder, writer, plan, planner)
-        async_writer.write(job)
-        done.set_result(async_writer.results(job, indexes))
+        if theirs is None:
+            job, indexes = async_writer.plan_job(folder, writer, plan, planner)
+            async_writer.write(job)
+            done.set_result(async_writer.results(job, indexes))
+        else:
+            args, kwargs = gates.substitute(args, kwargs, planner, CopyingPlanner(planner))
+            write = functools.partial(theirs, *args, **kwargs)
+            done.set_result(_write_their_way(folder, writer, plan, write))
     except (Aborted, ChannelClosed):
         raise
     except BaseException as error:
@@ -48,6 +57,34 @@ def _write_data(folder: Any, writer: Any, plan: Any, planner: Any) -> Future[Any
             attempt.fail(error)
         raise original(error) from None
     return done
+
+
+def _write_their_way(folder: Any, writer: Any, plan: Any, write: Callable[[], Any]) -> list[Any]:
+    results: list[Any] = []
+    errors: list[BaseException] = []
+    create_stream = writer.fs.create_stream
+
+    @contextmanager
+    def noting_errors(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        try:
+            with create_stream(*args, **kwargs) as stream:
+                yield stream
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    def write_all() -> list[Any]:
+        errors.clear()
+        results[:] = write().wait()
+        if errors:  # torch loses those of all its threads but the caller's.
+            raise errors[0]
+        return results
+
+    writer.fs.create_stream = noting_errors
+    job = async_writer.plan_third_party_job(folder, plan, write_all)
+    async_writer.write(job)
+    job.result()
+    return results
 
 
 def strategy_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
@@ -60,9 +97,10 @@ def strategy_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
         hasattr(module, "_get_filesystem_writer")
         and getattr(module, "HAVE_NVRX", False)
         and transaction.current()
+        and len(args) + len(kwargs) == 2  # async_save may not know a third.
         and strategy.separation_hint is None  # Stock refuses it.
         and gates.is_defined_in(wrapped, module)  # Or another tool's wrapper would be skipped.
-        and not foreign.changes(module.FileSystemWriter)
+        and not third_party.writer_changes(module.FileSystemWriter)
         and async_writer.has_taken_over(_NVRX_WRITER)
     ):
         async_save = vars(module.TorchDistSaveShardedStrategy)["async_save"]  # Not a subclass's.

@@ -130,7 +130,7 @@ def _answer(run: Any, ask: Callable[[], Any], shape: tuple[object, ...] = ()) ->
 
 
 def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    tracker = gates.only_argument(args, kwargs)
+    tracker = gates.first_argument(wrapped, args, kwargs)
 
     def ask() -> Any:
         try:

@@ -3,7 +3,6 @@
 import io
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +13,7 @@ from ...checkpoint.resume import needed_for_a_restart
 from ...log import logger, rank
 from ...patching import gates
 from ...storage import durable, runs
+from ...storage.stage import exists
 from ...storage.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ..megatron import calls
 from . import resume
@@ -100,27 +100,36 @@ class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
 
     def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
         step = runs.step_at(Path(str(path)))
-        if not step or step.number not in _to_keep(step.path.parent):
-            self.__wrapped__.rmtree(path, *args, **kwargs)
+        kept = _to_keep(step.path.parent) if step else set()
+        if kept is None or (step and step.number in kept):
+            logger.warning("keeping %r, which a restart may need", str(path))
         else:
-            logger.warning("keeping %r, which a restart would need", str(path))
+            self.__wrapped__.rmtree(path, *args, **kwargs)
 
 
-def _to_keep(run: Any) -> set[int]:
-    with suppress(OSError):
-        return set() if calls.goes_to_remote_storage(run) else needed_for_a_restart(Path(run))
-    return set()
+def _to_keep(run: Any) -> set[int] | None:
+    """Return the steps to keep, or None for all of them if storage does not let us tell."""
+    try:
+        if calls.goes_to_remote_storage(run) or not exists(Path(run)):
+            return set()
+        return needed_for_a_restart(Path(run))
+    except (OSError, MemoryError) as error:
+        logger.warning("deleting no step of %r, since it cannot be checked: %s", str(run), error)
+        return None
 
 
 def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Bridge's, which may delete through multi-storage-client. It keeps the highest numbers."""
+    """Make Bridge's clean-up, which keeps the highest numbers, keep enough of them.
+
+    It may delete through multi-storage-client, and so not through Shutil.
+    """
     call = gates.bind(wrapped, args, kwargs)
     run, limit = call.arguments["save_dir"], call.arguments.get("max_iteration")
-    if rank() == 0 and (keep := min(_to_keep(run), default=None)) is not None:
-        newer = [
-            s
-            for s in runs.steps(Path(run))
-            if keep <= s.number and (limit is None or s.number <= limit)
-        ]
+    kept = _to_keep(run) if rank() == 0 else set()
+    if kept is None:
+        return None
+    if kept:
+        numbers = [step.number for step in runs.steps(Path(run))]
+        newer = [each for each in numbers if min(kept) <= each and (limit is None or each <= limit)]
         call.arguments["leave_ckpt_num"] = max(call.arguments["leave_ckpt_num"], len(newer))
     return wrapped(*call.args, **call.kwargs)

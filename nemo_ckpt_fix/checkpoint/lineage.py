@@ -1,0 +1,36 @@
+"""Which saves this job's next save descends from: its own, and those that it has loaded."""
+
+import os
+import uuid
+
+from ..format.seal import Lineage
+
+#: One is added each time that a run is resumed. The oldest are forgotten.
+MAX_ANCESTORS = 1000
+
+
+class History:
+    def __init__(self) -> None:
+        self.start_branch()
+
+    def start_branch(self) -> None:
+        self._latest = Lineage(uuid.uuid4().hex[:16], 0, {})
+
+    def next_save(self) -> Lineage:
+        self._latest = self._latest._replace(number=self._latest.number + 1)
+        return self._latest
+
+    def note_load(self, loaded: Lineage) -> None:
+        # A job that goes back abandons what it has saved since.
+        if self._latest.number and self._latest.descends_from(loaded):
+            self.start_branch()
+        ancestors = dict(self._latest.ancestors)
+        for branch, number in (*loaded.ancestors.items(), (loaded.branch, loaded.number)):
+            if branch != self._latest.branch:
+                ancestors[branch] = max(number, ancestors.pop(branch, 0))
+        newest = list(ancestors.items())[-MAX_ANCESTORS:]
+        self._latest = self._latest._replace(ancestors=dict(newest))
+
+
+HISTORY = History()
+os.register_at_fork(after_in_child=HISTORY.start_branch)

@@ -1,0 +1,228 @@
+"""The seal: what a save records about itself, after the pickle in its index.
+
+Stock ignores these bytes, they move with the index, and whoever rewrites the index drops them, so
+a seal is never stale. docs/formats.md gives the layout.
+"""
+
+import itertools
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO, NamedTuple
+
+from ..errors import Damage, Unknown
+
+VERSION = 1
+MAGIC = b"NCF-SEAL"
+MAX_BYTES = 256 << 20
+MAX_HEADER_BYTES = 256 << 10
+MAX_FILES = 1 << 18
+
+#: The magic, the CRC of the rest of the head and of the body, the version, the body's length.
+_HEAD = struct.Struct("<8sIIQ")
+_CRC_COVERS_FROM = 12
+#: Where in the file the head is, and the magic again.
+_TAIL = struct.Struct("<Q8s")
+#: The length of a data file's name, its size, its number of spans, and the bytes in each length.
+_FILE = struct.Struct("<HQIB")
+_LENGTH_CODES = {4: "I", 8: "Q"}
+
+_STAMP = b"nemo_ckpt_fix save "
+_ID_DIGITS = 32
+STAMP_BYTES = len(_STAMP) + _ID_DIGITS
+
+
+class Checksum(NamedTuple):
+    size: int
+    crc: int
+
+    @classmethod
+    def of(cls, data: bytes) -> "Checksum":
+        return cls(len(data), zlib.crc32(data))
+
+
+class Span(NamedTuple):
+    """A record, or the bytes between two."""
+
+    offset: int
+    length: int
+    crc: int
+
+
+class SealedFile(NamedTuple):
+    """A data file. Its spans stay packed, since a rank reads few of a large job's files."""
+
+    name: str
+    size: int
+    width: int
+    lengths: bytes
+    crcs: bytes
+
+    @classmethod
+    def of(cls, name: str, lengths: Sequence[int], crcs: Sequence[int]) -> "SealedFile":
+        width = 4 if max(lengths, default=0) < 1 << 32 else 8
+        packed = struct.pack(f"<{len(lengths)}{_LENGTH_CODES[width]}", *lengths)
+        return cls(name, sum(lengths), width, packed, struct.pack(f"<{len(crcs)}I", *crcs))
+
+    def spans(self) -> Iterator[Span]:
+        offset = 0
+        lengths = struct.iter_unpack(f"<{_LENGTH_CODES[self.width]}", self.lengths)
+        for (length,), (crc,) in zip(lengths, struct.iter_unpack("<I", self.crcs), strict=True):
+            yield Span(offset, length, crc)
+            offset += length
+
+
+class Lineage(NamedTuple):
+    """A save's place in history. A branch is a job's saves, until the job goes back."""
+
+    branch: str
+    number: int
+    #: For each other branch that it descends from, the number of the last such save.
+    ancestors: dict[str, int]
+
+    def descends_from(self, other: "Lineage") -> bool:
+        if other.branch == self.branch:
+            return other.number < self.number
+        return other.number <= self.ancestors.get(other.branch, 0)
+
+
+@dataclass
+class Seal:
+    id: str
+    #: Seconds since the epoch.
+    time: float
+    ranks: int
+    lineage: Lineage
+    #: Of the index's pickle, the marker and the common state, by file name.
+    small_files: dict[str, Checksum]
+    data_files: dict[str, SealedFile]
+    _crcs: dict[str, dict[tuple[int, int], int]] = field(
+        default_factory=dict, compare=False, repr=False
+    )
+
+    def crc_of(self, file: str, offset: int, length: int) -> int | None:
+        """Look up a record's CRC. None if the seal does not know the record."""
+        if file not in self._crcs:
+            spans = self.data_files[file].spans() if file in self.data_files else ()
+            self._crcs[file] = {(each.offset, each.length): each.crc for each in spans}
+        return self._crcs[file].get((offset, length))
+
+    def encode(self, start: int) -> bytes:
+        """Return the bytes that follow a pickle of `start` bytes. Raises Unknown past a limit."""
+        fields = {
+            "id": self.id,
+            "time": self.time,
+            "ranks": self.ranks,
+            "lineage": self.lineage._asdict(),
+            "small_files": self.small_files,
+        }
+        header = json.dumps(fields, separators=(",", ":")).encode()
+        parts = [len(header).to_bytes(4, "little"), header]
+        for file in self.data_files.values():
+            name = os.fsencode(file.name)
+            entry = _FILE.pack(len(name), file.size, len(file.crcs) // 4, file.width)
+            parts += (entry, name, file.lengths, file.crcs)
+        body = b"".join(parts)
+        _check_limits(len(body), len(header), len(self.data_files))
+        return enclose(body, start)
+
+
+def enclose(body: bytes, start: int, version: int = VERSION) -> bytes:
+    """Put the head and the tail around a body. These two are the same in every version."""
+    crc = _crc(_HEAD.pack(MAGIC, 0, version, len(body)), body)
+    return _HEAD.pack(MAGIC, crc, version, len(body)) + body + _TAIL.pack(start, MAGIC)
+
+
+def _crc(head: bytes, body: bytes) -> int:
+    return zlib.crc32(body, zlib.crc32(head[_CRC_COVERS_FROM:]))
+
+
+def _check_limits(size: int, header_size: int = 0, files: int = 0) -> None:
+    if size > MAX_BYTES or header_size > MAX_HEADER_BYTES or files > MAX_FILES:
+        raise Unknown(
+            f"its seal is past a limit: {MAX_BYTES >> 20} MiB, a header of"
+            f" {MAX_HEADER_BYTES >> 10} KiB, or {MAX_FILES} files"
+        )
+
+
+def read(index: IO[bytes]) -> Seal | None:
+    """Read the seal that an index's last bytes point at, if they do."""
+    size = index.seek(0, os.SEEK_END)
+    index.seek(max(size - _TAIL.size, 0))
+    start, magic = _TAIL.unpack(index.read(_TAIL.size).ljust(_TAIL.size))
+    return read_at(index, start) if magic == MAGIC and start < size else None
+
+
+def read_at(index: IO[bytes], start: int) -> Seal | None:
+    """Read the seal that begins at that byte, if one does. Raises Damage or Unknown."""
+    room = index.seek(0, os.SEEK_END) - start - _HEAD.size
+    index.seek(start)
+    head = index.read(_HEAD.size)
+    magic, crc, version, length = _HEAD.unpack(head.ljust(_HEAD.size))
+    if magic != MAGIC:
+        return None
+    if length > room:
+        raise Damage("its seal is cut short")
+    _check_limits(length)
+    body = index.read(length)
+    if _crc(head, body) != crc:
+        raise Damage("its seal is corrupt (wrong CRC)")
+    if version != VERSION:
+        raise Unknown(f"its seal has version {version}, which needs a newer nemo_ckpt_fix")
+    try:
+        return _decode(body)
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError,
+            struct.error) as error:  # fmt: skip
+        raise Unknown(f"its seal is whole, but not understood ({error!r:.200})") from None
+
+
+def _decode(body: bytes) -> Seal:
+    header_size = int.from_bytes(body[:4], "little")
+    _check_limits(len(body), header_size)
+    fields = json.loads(body[4 : 4 + header_size])
+    files = list(itertools.islice(_decode_files(body, 4 + header_size), MAX_FILES + 1))
+    _check_limits(len(body), header_size, len(files))
+    lineage, small = fields["lineage"], fields["small_files"]
+    ancestors = {branch: int(number) for branch, number in lineage["ancestors"].items()}
+    return Seal(
+        id=str(fields["id"]),
+        time=float(fields["time"]),
+        ranks=int(fields["ranks"]),
+        lineage=Lineage(str(lineage["branch"]), int(lineage["number"]), ancestors),
+        small_files={name: Checksum(int(size), int(crc)) for name, (size, crc) in small.items()},
+        data_files=by_name(files),
+    )
+
+
+def _decode_files(body: bytes, at: int) -> Iterator[SealedFile]:
+    while at < len(body):
+        name_size, size, count, width = _FILE.unpack_from(body, at)
+        name = at + _FILE.size
+        lengths = name + name_size
+        crcs = lengths + count * width
+        at = crcs + count * 4
+        if width not in _LENGTH_CODES or at > len(body):
+            raise ValueError("a file's spans do not fit")
+        yield SealedFile(
+            os.fsdecode(body[name:lengths]), size, width, body[lengths:crcs], body[crcs:at]
+        )
+
+
+def by_name(files: Iterable[SealedFile]) -> dict[str, SealedFile]:
+    return {file.name: file for file in files}
+
+
+def stamped(archive: bytes, save_id: str) -> bytes:
+    """Put a save's id into a zip's comment, which torch.load ignores and torch.save drops."""
+    has_no_comment = archive[-22:-18] == b"PK\x05\x06" and archive.endswith(b"\0\0")
+    if not has_no_comment:
+        return archive
+    return archive[:-2] + STAMP_BYTES.to_bytes(2, "little") + _STAMP + save_id.encode()
+
+
+def stamp_in(ending: bytes) -> str | None:
+    """Return the save's id that a file's last STAMP_BYTES bytes carry, if any."""
+    return ending.removeprefix(_STAMP).decode("latin-1") if ending.startswith(_STAMP) else None

@@ -1,0 +1,118 @@
+"""Checks of a checkpoint's index, marker and common state. Each adds its findings to a report."""
+
+import os
+
+from ..errors import Damage, Unknown
+from ..format import index, marker, opcodes, parser, seal
+from ..format.layout import COMMON, INDEX, MARKER
+from ..format.seal import Checksum
+from .report import MISSING, Report
+from .source import Source
+from .stage import exists, pending
+
+NOT_ITS_OWN = "is not this save's, but would be loaded in place of the common state in the index"
+
+
+def check(report: Report) -> bool:
+    """Check all three. Returns whether the checkpoint has an index that lists records."""
+    folder, of_index = report.path, Report(report.path)
+    check_index(of_index)
+    fields: dict[str, object] = {}
+    with report.checking(MARKER):
+        if not exists(folder / MARKER):
+            return _check_without_marker(report, of_index)
+        fields = check_marker(report, of_index.seal)
+        if (backend := fields["sharded_backend"]) != marker.TORCH_DIST and not of_index.seal:
+            report.note(f"the {backend} format has no checksums: only its completeness was checked")
+            if backend == marker.ZARR:
+                check_common(report, in_index=False)
+            return False
+    report.merge(of_index)
+    report.seal = of_index.seal
+    with report.checking(COMMON):
+        in_index = of_index.ok and is_common_state_in_index(report)
+        # Releases that write a common.pt say so in the marker.
+        is_promised = of_index.ok and not in_index and (report.seal or "common_backend" in fields)
+        if is_promised or exists(folder / COMMON):
+            check_common(report, in_index=in_index)
+    return of_index.ok
+
+
+def _check_without_marker(report: Report, of_index: Report) -> bool:
+    folder = report.path
+    if pending(folder):
+        raise Unknown(
+            f"{MISSING}: a commit was cut short; a load or save with nemo_ckpt_fix will finish it"
+        )
+    if of_index.seal or exists(folder / COMMON) or index.holds_common_state(folder):
+        raise Damage(f"{MISSING}: the save did not finish")
+    if not exists(folder / INDEX):
+        if any(name.endswith(INDEX) for name in os.listdir(folder)):
+            raise Unknown(f"{MISSING}, and each rank has an index of its own, which is not checked")
+        raise Damage(f"{MISSING}: the save did not finish")
+    report.note("it is in torch's own format, which has no marker")
+    report.merge(of_index)
+    return of_index.ok
+
+
+def find_seal(report: Report) -> None:
+    """Set the report's seal, without reading the pickle before it."""
+    with report.checking(INDEX), open(report.path / INDEX, "rb") as stream:
+        try:
+            report.seal = seal.read(stream)
+        except Unknown as unknown:
+            report.note(f"{INDEX}: {unknown}; it was checked as if it had none", unrecognized=True)
+
+
+def check_index(report: Report) -> None:
+    """Check the index against its seal. Without one, all that it has to be is a pickle."""
+    find_seal(report)
+    if not report.ok:
+        return
+    with report.checking(INDEX), open(report.path / INDEX, "rb") as stream:
+        if report.seal is None:
+            end = opcodes.find_end(stream)
+            if not report.unrecognized:  # A seal may have lost its tail.
+                report.seal = seal.read_at(stream, end)
+        if report.seal and (sealed := report.seal.small_files.get(INDEX)):
+            source = Source(str(report.path / INDEX))
+            if sealed.size > source.size or source.crc(0, sealed.size) != sealed.crc:
+                raise Damage("it has changed since it was sealed (wrong CRC)")
+
+
+def check_marker(report: Report, sealed: seal.Seal | None = None) -> dict[str, object]:
+    """Return the marker's fields. Raises Damage or Unknown."""
+    with open(report.path / MARKER, "rb") as stream:
+        data = stream.read(marker.MAX_BYTES + 1)
+    fields = marker.parse(data)
+    as_sealed = sealed and sealed.small_files.get(MARKER) == Checksum.of(data)
+    if not as_sealed and (unknown := marker.unknown_fields(fields, new_ones_too=bool(sealed))):
+        # It has no room for a save's id, so an edit cannot be told from damage.
+        if sealed:
+            raise Unknown(f"it has changed since the save, and now says {unknown!r:.200}")
+        report.note(f"{MARKER} says {unknown!r:.200}, which we have not met", unrecognized=True)
+    return fields
+
+
+def is_common_state_in_index(report: Report) -> bool:
+    if report.seal:
+        return COMMON not in report.seal.small_files
+    return index.holds_common_state(report.path)
+
+
+def check_common(report: Report, *, in_index: bool) -> None:
+    """Check common.pt against the report's seal. People edit it, which drops the save's id."""
+    path, sealed = report.path / COMMON, report.seal
+    with report.checking(COMMON):
+        source = Source(str(path))
+        expected = sealed and sealed.small_files.get(COMMON)
+        if expected and expected.size == source.size and expected.crc == source.crc(0, source.size):
+            return
+        ending = source.read(max(source.size - seal.STAMP_BYTES, 0), seal.STAMP_BYTES)
+        if sealed and (save_id := seal.stamp_in(ending)):
+            raise Damage(parser.WRONG_CRC if save_id == sealed.id else "it is another save's")
+        if in_index:
+            raise Unknown(NOT_ITS_OWN)
+        parser.check_record(source.read, 0, source.size)
+        if sealed:
+            report.note(f"{COMMON} has been rewritten since the save")
