@@ -51,7 +51,8 @@ BASES = {
     "torch2.14": ("3.11", "torch==2.14.1 numpy"),
     "torch2.16": ("3.13", "torch==2.16.0 numpy"),
     "debian": ("/usr/bin/python3", "torch==2.13.0 numpy"),
-    NEWEST: (None, "torch numpy build hatchling fusepy multi-storage-client"),
+    # The only Python that nvidia-resiliency-ext is built for.
+    NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
@@ -185,8 +186,7 @@ def layer(requirement):
     platforms = ("manylinux2014", "manylinux_2_28", "manylinux_2_39")
     options = [f"--platform={name}_{os.uname().machine}" for name in platforms]
     options += ["--ignore-requires-python", "--only-binary=:all:"]
-    major, minor = (3, 10) if old else max((3, 12), sys.version_info[:2] if unpinned else ())
-    options += [f"--python-version={major}.{minor}"]
+    options += [f"--python-version={'3.10' if old else '3.12'}"]
 
     def build(folder):
         pip(sys.executable, "--no-deps", "--target", folder, *options, requirement)

@@ -7,7 +7,7 @@ on:
 jobs:
   newest:
     runs-on: ubuntu-latest
-    container: python:3.13
+    container: python:3.12
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4

@@ -17,6 +17,7 @@ from ..stock_errors import combine
 from ..storage import commit, notes, runs, trackers
 from ..storage.report import MISSING, Problem
 from ..storage.runs import Step
+from ..storage.source import refresh
 from ..storage.stage import exists
 from ..storage.trackers import Pointer
 from . import diagnosis, witnesses
@@ -168,6 +169,10 @@ def _repair_trackers(run: Path, attempt: Attempt) -> Pointer | None:
     """Rewrite trackers that the framework could not read. Returns what they name, if any were."""
     pointer = None
     found = trackers.read(run) if attempt.root.index == 0 else []
+    if not all(each.clean for each in found):
+        for tracker in found:
+            refresh(tracker.path)
+        found = trackers.read(run)
     if unclean := [each for each in found if not each.clean]:
         pointer = trackers.pointer(found)
         if pointer is None:

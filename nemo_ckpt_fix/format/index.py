@@ -35,10 +35,10 @@ class Entry(NamedTuple):
     opaque: bool = False
 
 
-def read(folder: Path) -> list[Entry]:
-    """List a checkpoint's records without running any of its index. Raises Damage or Unknown."""
+def load(folder: Path) -> Any:
+    """Unpickle a checkpoint's index into stubs. Raises Damage or Unknown."""
     with open(folder / INDEX, "rb") as stream:
-        return entries(unpickler.load(stream))
+        return unpickler.load(stream)
 
 
 def entries(index: Any) -> list[Entry]:
@@ -90,8 +90,8 @@ def holds_common_state(folder: Path) -> bool:
     return False
 
 
-def badly_tiled(index: Any, keys: Iterable[str]) -> Iterator[str]:
-    """Yield the keys whose chunks overlap, stick out or leave a gap.
+def badly_tiled(index: Any, keys: Iterable[str | None]) -> str | None:
+    """Return the first of these keys whose chunks overlap, stick out or leave a gap.
 
     That is a sign of damage, but no proof: a lone rank may save a part of a tensor, and other
     tools switch torch's check of it off.
@@ -100,7 +100,8 @@ def badly_tiled(index: Any, keys: Iterable[str]) -> Iterator[str]:
         for key in keys:
             tensor = index.state_dict_metadata.get(key)
             if hasattr(tensor, "chunks") and not _is_tiled(tensor):
-                yield key
+                return key
+    return None
 
 
 def _is_tiled(tensor: Any) -> bool:

@@ -26,7 +26,7 @@ _MOST_PICKLE = 64 << 10
 _MOST_AXES = 64
 #: How torch.save begins when it is told not to make a zip.
 _LEGACY = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20"
-_STORAGES = {f"torch.{storage}Storage": dtype for dtype, (storage, _) in DTYPES.items()}
+_STORAGES = {f"torch.{storage}Storage": dtype for dtype, (storage, _) in DTYPES.items() if storage}
 
 
 def past_the_end(end: int, size: int) -> str:
@@ -201,15 +201,14 @@ class Record:
             return None
         with suppress(AttributeError, KeyError, TypeError, ValueError):
             tensor = self._value()
-            # A seventh argument says that it is conjugated or negated.
-            (_, storage, *_), offset, shape, strides, _, _ = tensor.args
-            dtype, start = _STORAGES[storage.name], self._start(data[0])
+            dtype, start = _dtype_of(tensor), self._start(data[0])
+            offset, shape, strides = tensor.args[1:4]
             size = math.prod(shape) * DTYPES[dtype][1]
             dense = all(
                 length == 1 or stride == math.prod(shape[axis + 1 :])
                 for axis, (length, stride) in enumerate(zip(shape, strides, strict=True))
             )
-            plain = tensor.name == "torch._utils._rebuild_tensor_v2" and dense and not offset
+            plain = dense and not offset
             if plain and size == data[0].file_size and start < _MOST_PICKLE and not start % 16:
                 crc = data[0].CRC if has_crcs else None
                 return Layout(self._bytes(0, start), dtype, tuple(shape), size, crc)
@@ -249,6 +248,16 @@ class Record:
                 raise Unknown(f"it holds a {storage.name} where the index says {dtype}")
             if math.prod(shape) != math.prod(expected):
                 raise Unknown(f"it holds shape {tuple(shape)} where the index says {expected}")
+
+
+def _dtype_of(tensor: Any) -> str:
+    """Return the dtype of a plain tensor's stub. Anything else raises KeyError."""
+    # One argument more says that it is conjugated or negated.
+    if (tensor.name, len(tensor.args)) == ("torch._utils._rebuild_tensor_v2", 6):
+        return _STORAGES[tensor.args[0][1].name]
+    if (tensor.name, len(tensor.args)) == ("torch._utils._rebuild_tensor_v3", 7):
+        return str(tensor.args[6].name).removeprefix("torch.")
+    raise KeyError(tensor.name)
 
 
 class Layouts:

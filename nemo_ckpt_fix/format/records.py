@@ -13,12 +13,15 @@ import sys
 import zlib
 from typing import NamedTuple
 
-#: For each dtype that can be framed: torch's name for its storage, and its size in bytes.
+#: For each dtype that can be framed: torch's name for its storage, and its size in bytes. The
+#: newer ones have no storage of their own.
 DTYPES = {
     "float64": ("Double", 8), "float32": ("Float", 4), "float16": ("Half", 2),
     "bfloat16": ("BFloat16", 2), "int64": ("Long", 8), "int32": ("Int", 4), "int16": ("Short", 2),
     "int8": ("Char", 1), "uint8": ("Byte", 1), "bool": ("Bool", 1),
     "complex64": ("ComplexFloat", 8), "complex128": ("ComplexDouble", 16),
+    "float8_e4m3fn": ("", 1), "float8_e5m2": ("", 1),
+    "float8_e4m3fnuz": ("", 1), "float8_e5m2fnuz": ("", 1),
 }  # fmt: skip
 _ALIGNMENT = 64
 #: From this size on, a record needs zip's 64-bit fields.
@@ -52,11 +55,18 @@ def _pickled(dtype: str, shape: tuple[int, ...]) -> bytes:
     def as_tuple(body: bytes) -> bytes:
         return pickle.MARK + body + pickle.TUPLE
 
-    kind = pickle.GLOBAL + f"torch\n{DTYPES[dtype][0]}Storage\n".encode()
+    def named(module: str, name: str) -> bytes:
+        return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+    if typed := DTYPES[dtype][0]:
+        kind, version, last = named("torch", f"{typed}Storage"), 2, b""
+    else:
+        kind, version, last = named("torch.storage", "UntypedStorage"), 3, named("torch", dtype)
     storage = as_tuple(values("storage") + kind + values("0", "cpu", math.prod(shape)))
-    hooks = pickle.GLOBAL + b"collections\nOrderedDict\n" + pickle.EMPTY_TUPLE + pickle.REDUCE
-    arguments = storage + pickle.BINPERSID + values(0, tuple(shape), strides(shape), False) + hooks
-    rebuild = pickle.GLOBAL + b"torch._utils\n_rebuild_tensor_v2\n"
+    hooks = named("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+    view = values(0, tuple(shape), strides(shape), False)
+    arguments = storage + pickle.BINPERSID + view + hooks + last
+    rebuild = named("torch._utils", f"_rebuild_tensor_v{version}")
     return pickle.PROTO + b"\x02" + rebuild + as_tuple(arguments) + pickle.REDUCE + pickle.STOP
 
 

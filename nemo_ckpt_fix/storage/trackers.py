@@ -36,7 +36,7 @@ class Tracker(NamedTuple):
     path: Path
     #: None if it names nothing that we can read.
     pointer: Pointer | None
-    #: Whether the frameworks can read it as it is.
+    #: False if the frameworks are known not to read it as it is.
     clean: bool
 
 
@@ -62,7 +62,8 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
         data.decode("utf-16" if wide else "utf-8-sig", "replace").strip().lower()
     )
     if found is None:
-        return None, False
+        # Only a blank one is proof of a kill. Other text may mean something to the framework.
+        return None, bool(data.strip(b"\0 \t\r\n"))
     if found[1] == RELEASE:
         return Pointer(0, release=True), data.strip() == b"release"
     return Pointer(int(found[1])), False

@@ -97,7 +97,10 @@ def _sealed_entry(file: str, span: tuple[int, int, int]) -> Entry:
 
 
 def _indexed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
-    listed = sorted(index.read(report.path), key=lambda entry: (entry.file, entry.offset))
+    stubs = index.load(report.path)
+    listed = sorted(index.entries(stubs), key=lambda entry: (entry.file, entry.offset))
+    if key := index.badly_tiled(stubs, {entry.key for entry in listed}):
+        report.note(f"the chunks of {key!r} overlap or leave a gap", unrecognized=True)
     for name, in_file in itertools.groupby(listed, lambda entry: entry.file):
         entries = list(in_file)
         report.records += len(entries)
@@ -192,5 +195,5 @@ def _key_of(folder: Path, entry: Entry) -> str | None:
 @functools.lru_cache(1)
 def _keys(folder: Path, changed: int) -> dict[tuple[str, int], str | None]:
     with suppress(Damage, Unknown):
-        return {(entry.file, entry.offset): entry.key for entry in index.read(folder)}
+        return {(each.file, each.offset): each.key for each in index.entries(index.load(folder))}
     return {}

@@ -160,12 +160,14 @@ def _serialize(piece: Piece, copy: torch.Tensor | bytes) -> Prepared:
     if is_plain(copy):
         data = buffers.host_view(copy)
         return Prepared(whole(piece.key, copy), data, records.checksum(data))
-    record = io.BytesIO()
-    torch.save(copy, record)
+    # torch.save may leave the stream and the tensor in a reference cycle, and the collector is
+    # paused. So both are emptied.
+    with io.BytesIO() as stream:
+        torch.save(copy, stream)
+        record = stream.getvalue()
     if type(copy) is torch.Tensor and copy.layout == torch.strided:
-        # torch.save may leave it in a reference cycle, and the collector is paused.
         copy.untyped_storage().resize_(0)
-    return Prepared(piece, record.getbuffer(), records.checksum(record.getbuffer()))
+    return Prepared(piece, record, records.checksum(record))
 
 
 def whole(key: int, item: Item, shape: tuple[int, ...] | None = None) -> Piece:

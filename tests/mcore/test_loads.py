@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_ckpt_fix import CheckpointError, DamagedCheckpointError, progress
+from nemo_ckpt_fix.storage.verify import verify
 from nemo_ckpt_fix.transfer import reader
 from rig import caught, damage, launch, mcore, run, values
 from rig.mcore import ShardedTensor, dc, loaded_step, on_stock, reload, save, state
@@ -337,3 +338,4 @@ def test_chunks_that_do_not_tile_in_an_unsealed_index_are_no_proof(path):
     outcomes = launch(lambda _: loaded_step(path, **SHAPE))
     assert values(outcomes) == run(lambda _: loaded_step(path, **SHAPE), patched=False)
     assert "the chunks of 'w1' overlap or leave a gap" in outcomes[0].log
+    assert verify(path).verdict == "unknown"

@@ -251,6 +251,16 @@ def test_a_tracker_that_is_empty_or_was_edited(folder, text, step):
     assert on_stock_resumes(folder) == step
 
 
+def test_a_tracker_that_we_do_not_understand_is_left_as_it_is(folder):
+    (folder / trackers.STATE).unlink(missing_ok=True)
+    (folder / TRACKER).write_text("the one before last")
+    assert on_stock_resumes(folder) == "SystemExit: "
+    assert all(TRACKER in str(error) for error in run(lambda _: caught(Job(folder).load)))
+    assert (folder / TRACKER).read_text() == "the one before last"
+    assert command("resume", folder, "--repair").returncode == 0
+    assert run(lambda _: Job(folder).load()) == [20, 20]
+
+
 def test_small_files_that_are_damaged(folder):
     if not hasattr(checkpointing, "read_train_state"):
         pytest.skip("this release reads no train state")

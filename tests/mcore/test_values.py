@@ -1,8 +1,8 @@
 """What a save writes is what its CRCs are of, and costs bounded memory on the way."""
 
 import threading
-import weakref
 
+import pytest
 import torch
 
 from nemo_ckpt_fix.storage.verify import verify
@@ -77,26 +77,33 @@ def test_a_sync_save_transforms_few_tensors_before_it_writes(tmp_path, nvrx):
     assert before <= 2 and right
 
 
-def test_a_sync_save_of_fp8_keeps_no_copy_that_torch_leaves_in_a_cycle(tmp_path):
-    def to_fp8(tensor):
-        return tensor.to(torch.float8_e4m3fn)
+def to_fp8(tensor):
+    return tensor.to(torch.float8_e4m3fn)
+
+
+def to_an_unframed_dtype(tensor):
+    return tensor.to(torch.int16).view(torch.uint16)
+
+
+@pytest.mark.parametrize(("convert", "most"), [(to_fp8, 0), (to_an_unframed_dtype, 2)])
+def test_a_sync_save_leaves_no_copies_to_the_paused_collector(tmp_path, convert, most):
+    """torch.save of 2.6 leaves its tensor and its stream in a reference cycle."""
+    if most and torch.__version__ < "2.6":
+        pytest.skip("this torch saves no dtype that we do not frame")
 
     def most_held(_):
-        torch_save, storages, held = torch.save, [], []
+        torch_save, kept, held = torch.save, [], [0]
 
-        def leaking(value, *args, **kwargs):
-            """As that of torch 2.6 does."""
+        def leaking(value, stream, *args, **kwargs):
             if isinstance(value, torch.Tensor):
-                cycle = [value.untyped_storage()]
-                cycle.append(cycle)
-                storages.append(weakref.ref(cycle[0]))
-                held.append(sum(bool(each() and each().nbytes()) for each in storages))
-            torch_save(value, *args, **kwargs)
+                kept.append((value.untyped_storage(), stream))
+                held.append(sum(bool(each.nbytes()) or not to.closed for each, to in kept))
+            torch_save(value, stream, *args, **kwargs)
 
         torch.save = leaking
-        save(weights(1, to_fp8), tmp_path)
-        return len(held), max(held)
+        save(weights(1, convert), tmp_path)
+        return max(held), holds(tmp_path, 1, convert)
 
-    ((saved, held),) = run(most_held, world=1, settings={"threads": 2})
-    assert saved == 40 and held <= 2
-    assert run(lambda _: holds(tmp_path, 1, to_fp8), world=1, patched=False) == [True]
+    ((held, right),) = run(most_held, world=1, settings={"threads": 2})
+    assert held <= most and right
+    assert run(lambda _: holds(tmp_path, 1, convert), world=1, patched=False) == [True]

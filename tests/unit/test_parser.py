@@ -31,11 +31,16 @@ def ours():
 @pytest.mark.parametrize(
     "value",
     [TENSOR.T, TENSOR[1], TENSOR[:1], (TENSOR * 1j).conj(),
-     [TENSOR], "text", TENSOR.to(torch.float8_e5m2)],
+     [TENSOR], "text", TENSOR.to_sparse()],
 )  # fmt: skip
 def test_what_is_not_one_contiguous_tensor_is_checked_but_not_understood(value):
     with parser.Record.of(saved(value)) as record:
         assert record.layout() is None and record.check()
+
+
+def test_fp8_is_understood():
+    with parser.Record.of(saved(TENSOR.to(torch.float8_e5m2))) as record:
+        assert record.layout()[1:4] == ("float8_e5m2", (3, 20), 60)
 
 
 def test_the_format_from_before_zip_is_neither():

@@ -155,7 +155,7 @@ def _warn_of_tiling(load: Load, reader: Any, planner: Any) -> None:
     if load.check_index(os.fspath(reader.path)).seal:
         return
     wanted = getattr(planner, "state_dict", None) or ()
-    if key := next(index.badly_tiled(getattr(planner, "metadata", None), wanted), None):
+    if key := index.badly_tiled(getattr(planner, "metadata", None), wanted):
         log.warn_once(
             "in %r the chunks of %r overlap or leave a gap. It is loaded as on stock, but unless"
             " it was saved so, the index is damaged", str(load.path), key,

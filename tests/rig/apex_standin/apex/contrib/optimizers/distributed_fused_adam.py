@@ -123,8 +123,8 @@ class DistributedFusedAdam(torch.optim.Optimizer):
                     if self.with_scaled_states:
                         whose = fragment.param_group_id, fragment.param_id, bucket_id
                         own[in_shard] *= self._state_scales[whose][key]
-                parts = [None] * self._size
-                dist.all_gather_object(parts, own, self.distributed_process_group)
+                parts = [torch.empty_like(own) for _ in range(self._size)]
+                dist.all_gather(parts, own, self.distributed_process_group)
                 for each in bucket.fragments:
                     out = result["state"][self._index(result, each)][key].view(-1)
                     out[slice(*each.param_range)] = torch.cat(parts)[slice(*each.bucket_range)]
