@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..distributed.attempt import Attempt
@@ -11,6 +12,7 @@ from ..format import index, layout
 from ..format.seal import SealedFile
 from ..storage import durable, sealing
 from ..storage.sealing import Folder
+from ..storage.source import refresh
 from ..storage.stage import exists
 
 #: By rank and file, the offset and the length of each record.
@@ -49,10 +51,11 @@ def _is_as_written(folder: Folder, file: SealedFile) -> bool:
     if folder.open_remote:
         return True
     path = os.path.join(folder.path, file.name)
-    try:
-        return durable.with_retries(lambda: os.stat(path), path).st_size == file.size
-    except FileNotFoundError:
-        return False
+    with suppress(FileNotFoundError):
+        if durable.with_retries(lambda: os.stat(path), path).st_size == file.size:
+            return True
+    refresh(path)  # So that reading it back is a second look.
+    return False
 
 
 def _to_the_leader(own: list[SealedFile] | None, attempt: Attempt) -> list[SealedFile] | None:

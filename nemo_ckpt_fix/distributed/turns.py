@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch.distributed as dist
 
@@ -18,6 +19,10 @@ _POLL = 0.1
 _locks: "weakref.WeakKeyDictionary[dist.ProcessGroup, threading.RLock]" = (
     weakref.WeakKeyDictionary()
 )
+
+_is_held: ContextVar[bool] = ContextVar("has a turn", default=False)
+#: Whether the calling thread has a turn.
+is_held = _is_held.get
 
 
 @contextmanager
@@ -43,7 +48,9 @@ def turn(
                 f"{what} failed: another thread's checkpoint call has stood still for {limit:g} s"
             )
             raise combine(text, (), [TimeoutError, dist.DistBackendError, *errors])
+    token = _is_held.set(True)
     try:
         yield
     finally:
+        _is_held.reset(token)
         lock.release()

@@ -67,9 +67,9 @@ def need_parameters(function: Any, wanted: str) -> None:
 
 
 def bind(function: Any, args: Any, kwargs: Any) -> inspect.BoundArguments:
-    """A call's arguments by name, defaults included: releases differ in order and number."""
+    """Name a call's arguments, `self` and defaults too: releases differ in order and number."""
     if inspect.ismethod(function):
-        args = (function.__self__, *args)
+        function, args = function.__func__, (function.__self__, *args)
     bound = inspect.signature(innermost(function)).bind(*args, **kwargs)
     bound.apply_defaults()
     return bound

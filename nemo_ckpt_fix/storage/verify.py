@@ -23,6 +23,8 @@ _THREADS = 16
 _BATCH_BYTES, _BATCH_RECORDS = 32 << 20, 4096
 #: A quick look reads a sealed record that is no plain tensor only up to this size.
 _MAX_QUICK_BYTES = 1 << 20
+#: A large index is unpickled once, not by each thread.
+_reading_keys = threading.Lock()
 
 Progress = Callable[[int, int], None]
 Tick = Callable[[int], None]
@@ -186,7 +188,7 @@ def _passes_at_speed(source: Source, entry: Entry, quick: bool, tick: Tick) -> b
 
 def _key_of(folder: Path, entry: Entry) -> str | None:
     """Name the tensor in a sealed record. Only the index knows it."""
-    with suppress(OSError):
+    with suppress(OSError), _reading_keys:
         changed = os.stat(folder / INDEX).st_ctime_ns
         return _keys(folder, changed).get((entry.file, entry.offset))
     return None

@@ -15,10 +15,10 @@ def wait_for_all() -> None:
     """
     if not torch.cuda.is_initialized():
         return
-    for gpu in range(torch.cuda.device_count()):
-        # Waiting for a GPU that has no context would make one.
-        if torch._C._cuda_hasPrimaryContext(gpu):  # type: ignore[attr-defined, unused-ignore]
-            torch.cuda.synchronize(gpu)
+    # Waiting for a GPU that has no context would make one. torch has no public way to ask.
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", torch.cuda.memory_reserved)
+    for gpu in filter(has_context, range(torch.cuda.device_count())):
+        torch.cuda.synchronize(gpu)
 
 
 def ignore_graph_captures() -> None:

@@ -17,7 +17,7 @@ from rig.mcore import is_complete, on_stock, reload, state
 def schedule(path, step=2):
     request, queue = mcore.request(state(step), path, "temporal"), mcore.new_queue("temporal")
     request.add_finalize_fn((path / f"finalized {dist.get_rank()}").touch)
-    queue.schedule_async_request(request)
+    queue.schedule_async_request(async_request=request)
     return queue
 
 

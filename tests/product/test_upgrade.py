@@ -1,4 +1,4 @@
-"""What release 0.1.0 left behind, made by that release's own code from the history."""
+"""What earlier releases left behind, made by their own code from the history."""
 
 import io
 import itertools
@@ -8,9 +8,10 @@ import tarfile
 
 import pytest
 
-from rig import ROOT, mcore, python, run
+from nemo_ckpt_fix.storage.verify import verify
+from rig import ROOT, inherited_path, mcore, output, python, run
 
-RELEASE = "09529d7"
+RELEASES = {"0.1.0": "09529d7", "0.2.0": "a45129f"}
 KILLED_COMMIT = """
 import os, shutil, sys
 from pathlib import Path
@@ -28,8 +29,8 @@ stage.commit([])
 
 
 @pytest.fixture
-def released(tmp_path):
-    command = ["git", "-C", ROOT, "archive", RELEASE, "nemo_ckpt_fix"]
+def released(request, tmp_path):
+    command = ["git", "-C", ROOT, "archive", RELEASES[request.param], "nemo_ckpt_fix"]
     archive = subprocess.run(command, capture_output=True, check=False)
     if archive.returncode:
         pytest.skip("needs the git history")
@@ -38,6 +39,7 @@ def released(tmp_path):
     return tmp_path / "released"
 
 
+@pytest.mark.parametrize("released", ["0.1.0"], indirect=True)
 def test_a_commit_that_was_killed_at_any_rename_opens_whole(tmp_path, released):
     old, new = mcore.folders(tmp_path, "old", "new")
     run(lambda _: mcore.save(mcore.state(1), old), settings={"files": 2})
@@ -55,3 +57,22 @@ def test_a_commit_that_was_killed_at_any_rename_opens_whole(tmp_path, released):
     assert len(paths) > 10
     assert run(lambda _: list(map(mcore.loaded_step, paths))) == [expected] * 2
     assert run(lambda _: list(map(mcore.loaded_step, paths)), patched=False) == [expected] * 2
+
+
+@pytest.mark.parametrize("released", ["0.2.0"], indirect=True)
+def test_the_last_release_and_this_one_read_each_others_checkpoints(tmp_path, released):
+    sealed, unsealed = mcore.folders(tmp_path, "sealed", "unsealed")
+    run(lambda _: mcore.save(mcore.state(1), sealed), world=1)
+    code = f"""
+    import torch.distributed as dist
+    from nemo_ckpt_fix.testing import shims
+    dc = shims.import_megatron()
+    shims.without_gpu()
+    from nemo_ckpt_fix.testing import model
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dc.save(model.state(2), {str(unsealed)!r})
+    print(model.loaded_step({str(sealed)!r}))
+    """
+    assert output(python(code, released, *inherited_path(), GLOO_SOCKET_IFNAME="lo")) == "1"
+    assert (verify(unsealed).verdict, verify(unsealed).seal) == ("whole", None)
+    assert mcore.reload(unsealed, world=1, patched=True) == 2

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ... import settings, sigterm
+from ...distributed import turns
 from ...distributed.attempt import current
 from ...log import logger, rank
 from ...patching import gates
@@ -48,7 +49,9 @@ def watch(queue: Any) -> None:
     _queues.add(queue)
     _kept[:] = [each for each in _queues if each.async_calls and not hasattr(each, "__del__")]
     if seconds := settings.current().sigterm:
-        sigterm.before(_finish_on_a_thread, seconds, may_wait=lambda: current() is None)
+        sigterm.before(
+            _finish_on_a_thread, seconds, may_wait=lambda: not (current() or turns.is_held())
+        )
 
 
 def finish() -> None:
