@@ -40,6 +40,10 @@ NEMO_NEEDS = (
     " python-dateutil tensorstore zarr<3 transformers~=4.57.0 sentencepiece wget onnx pandas"
     " text-unidecode scikit-learn nemo_run==0.4.0"
 )
+SWIFT_NEEDS = (
+    "numpy transformers peft rich tensorboard modelscope dacite json_repair addict attrdict"
+    " binpacking datasets"
+)
 ONE_LOGGER = (
     "nv_one_logger_core nv_one_logger_training_telemetry"
     " nv_one_logger_pytorch_lightning_integration strenum overrides pydantic"
@@ -54,6 +58,7 @@ BASES = {
     # The only Python that nvidia-resiliency-ext is built for.
     NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
+    "swift": (None, f"torch==2.13.0 {SWIFT_NEEDS}"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
 }
@@ -109,6 +114,7 @@ STACKS = {
     NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",)),
     "newest-product": Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), PRODUCT),
     "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
+    "swift": Stack("0.16", "swift", ("ms-swift==4.6.0",), "tests/real_swift"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
@@ -123,6 +129,7 @@ GROUPS = {
     "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     NEWEST: [NEWEST, "newest-product"],
+    "platforms": ["platforms", "swift"],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }
 STACKS |= SHORTENED

@@ -49,6 +49,8 @@ def import_megatron() -> Any:
             raise
         package = _import_again()
     strategy = importlib.import_module(f"{_PACKAGE}.strategies.torch")
+    if has_own_async():
+        importlib.import_module(f"{_PACKAGE}.strategies.filesystem_async")
     # Only upstream's writers call it, and they are forked from a rank.
     os.register_at_fork(
         after_in_child=lambda: adapt_write_item() if dist.is_initialized() else None

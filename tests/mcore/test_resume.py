@@ -224,8 +224,8 @@ def test_clean_up_keeps_all_when_a_listing_fails(folder):
             if left[0] > 0:
                 return number
 
-    assert run(clean_up)[0] > 2
-    assert run(lambda _: Job(folder).load()) == [10, 10]
+    listings, _ = run(clean_up)
+    assert run(lambda _: Job(folder).load()) == [10, 10] and listings > 2
 
 
 def test_nothing_of_the_rejected_checkpoint_survives(folder):

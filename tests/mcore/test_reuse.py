@@ -93,6 +93,7 @@ def test_a_writer_that_is_replaced_between_two_saves(tmp_path):
     def play(_):
         mcore.fork_the_manager()
         save(mcore.state(1), tmp_path, "temporal")
+        mcore.shims.adapt_write_item()
         writer = mcore.filesystem_async.FileSystemWriterAsync
         theirs = writer.preload_tensors if hasattr(writer, "preload_tensors") else None
         writer.preload_tensors = staticmethod(lambda *args, **named: theirs(*args, **named))

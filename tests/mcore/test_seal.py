@@ -124,12 +124,16 @@ def test_records_that_have_traded_places(tmp_path):
 
 def test_a_bit_of_the_index_that_only_torch_minds(path):
     data = bytearray((path / ".metadata").read_bytes())
-    # The attribute's name, in the state of the first place that has it.
-    at = next(at for _, text, at in pickletools.genops(bytes(data)) if text == "storage_data")
-    data[at + 5] ^= 1
+    # An enum's value. Only some releases put their plans, and so a WriteItemType, into the index.
+    enum = b"WriteItemType" if b"WriteItemType" in data else b"_MEM_FORMAT_ENCODING"
+    numbers = (at for code, _, at in pickletools.genops(bytes(data)) if code.name == "BININT1")
+    after = data.index(enum)
+    # Python 3.11.2 gives an enum's member by name.
+    by_name = [at for name in (b"SHARD", b"BYTE_IO", b"TORCH_") if (at := data.find(name)) > 0]
+    data[(min(by_name) if by_name else next(at for at in numbers if at > after)) + 1] ^= 64
     (path / ".metadata").write_bytes(data)
+    assert not verify(path).ok and damaged_file(path) == ".metadata"
     assert reload(path, **SHAPE) == "unreadable"
-    assert damaged_file(path) == ".metadata"
 
 
 @has_common_pt

@@ -175,6 +175,8 @@ def test_a_subclass_of_the_writer(tmp_path, override):
         def write(*args, **kwargs):
             return base.write_preloaded_data(*args, **kwargs)
 
+        if writes:
+            mcore.shims.adapt_write_item()
         own = staticmethod(write) if writes else plan
         subclass = type("Theirs", (base,), {override: own})
         dc.strategies.torch.FileSystemWriterAsync = mcore.filesystem_async.FileSystemWriterAsync = (

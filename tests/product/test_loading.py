@@ -161,14 +161,14 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     print(hasattr(save, "__wrapped__"), model.loaded_step({str(tmp_path)!r}))
     """
     done = python(code, *inherited_path(), GLOO_SOCKET_IFNAME="lo")
+    (active,) = [line for line in done.stderr.splitlines() if " active: " in line]
+    assert ("apex_state_dict" in active) == bool(importlib.util.find_spec("apex"))
+    assert "dist_checkpointing, reader, filesystem_async" in active
     assert output(done).splitlines() == [
         f"waiting {'applied ' * 4}waiting applied waiting disabled",
         "False 7",
     ]
     assert (done.stderr.count(" active: "), done.stderr.count("saved '")) == (1, 1)
-    (active,) = [line for line in done.stderr.splitlines() if " active: " in line]
-    assert ("apex_state_dict" in active) == bool(importlib.util.find_spec("apex"))
-    assert "dist_checkpointing, reader, filesystem_async" in active
 
 
 def test_every_line_has_our_name_under_any_log_format():
