@@ -39,7 +39,6 @@ def _async_package(package: str, queue: str) -> list[Patch]:
         }),
         Patch(_ASYNC, f"{package}.filesystem_async", f"{_ADAPTERS}.third_party_job", None, {
             "mp?": "Multiprocessing",
-            "FileSystemWriterAsync._write_bucket_to_storage?": "write_bucket",
         }),
         Patch(_ASYNC, f"{package}.{queue}", f"{_ADAPTERS}.queue", "gate", {
             "AsyncCallsQueue.schedule_async_request": "schedule_async_request",

@@ -80,6 +80,10 @@ class Engine:
         self._forget_replaced()
         return {patch.fix: self._status(patch.fix) for patch in self._patches}
 
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Wrap a function that another tool may replace at any time, unless it is wrapped still."""
+        self._ledger.replace([(owner, name, wrapper)])
+
     def _hook(self, name: str) -> None:
         try:
             wrapt.register_post_import_hook(functools.partial(self._imported, name), name)

@@ -1,5 +1,6 @@
 """The files in which a run points at its newest step."""
 
+import functools
 import re
 import shutil
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from ..errors import Damage, Unknown
 from ..format import parser
 from . import durable
+from .stage import exists
 
 TEXT = "latest_checkpointed_iteration.txt"
 #: A copy of the step's own TRAIN_STATE.
@@ -43,7 +45,7 @@ class Tracker(NamedTuple):
 def read(run: Path) -> list[Tracker]:
     """The last written first: that is a person's edit, or what a kill between the two left."""
     found = []
-    for name, parse in ((TEXT, _parse_text), (STATE, _parse_state)):
+    for name, parse in ((TEXT, _parse_text), (STATE, functools.partial(_parse_state, run))):
         with suppress(FileNotFoundError, NotADirectoryError), open(run / name, "rb") as stream:
             found.append(Tracker(run / name, *parse(stream.read(_MOST_BYTES))))
     return sorted(found, key=lambda each: -each.path.stat().st_mtime_ns)
@@ -69,7 +71,7 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     return Pointer(int(found[1])), False
 
 
-def _parse_state(data: bytes) -> tuple[Pointer | None, bool]:
+def _parse_state(run: Path, data: bytes) -> tuple[Pointer | None, bool]:
     try:
         with parser.Record.of(data) as record:
             numbers = record.integers("step", "release")
@@ -79,7 +81,11 @@ def _parse_state(data: bytes) -> tuple[Pointer | None, bool]:
         numbers = {}
     if "step" not in numbers:  # Of a layout that the framework may know, though we do not.
         return None, True
-    return Pointer(numbers["step"], bool(numbers.get("release"))), True
+    if "release" in numbers:
+        return Pointer(numbers["step"], bool(numbers["release"])), True
+    # megatron-core 0.20 stores no such flag, but this file is a copy of its checkpoint's.
+    of_release = run / RELEASE / TRAIN_STATE
+    return Pointer(numbers["step"], exists(of_release) and of_release.read_bytes() == data), True
 
 
 def point(tracker: Path, target: Pointer, folder: Path) -> None:

@@ -33,7 +33,6 @@ ONLY_IN = {
     "megatron.core.dist_checkpointing.strategies.common": range(8, 99),
     "load_sharded_metadata?": range(8, 99),
     "save_integrity_manifest?": range(18, 99),
-    "FileSystemWriterAsync._write_bucket_to_storage?": (),  # nvrx's alone.
     "_get_filesystem_writer?": range(20, 99),
     "_get_write_results_queue?": range(8, 17),
     "get_write_results_queue?": range(17, 99),
@@ -188,8 +187,8 @@ def test_a_subclass_of_the_writer(tmp_path, override):
     outcomes = launch(with_subclass)
     values(outcomes)
     assert (tmp_path / "called").exists() == (not writes)
-    assert ("Theirs has its own write_preloaded" in outcomes[0].log) == writes
-    assert ("has its own" in outcomes[0].log) == writes
+    assert ("write_preloaded_data, so it writes its own way" in outcomes[0].log) == writes
+    assert ("Theirs has its own" in outcomes[0].log) == writes
     assert reload(tmp_path / "ckpt") == 1
 
 

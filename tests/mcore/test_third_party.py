@@ -36,11 +36,12 @@ def replace(owner, name, called):
 def change_the_writer(where):
     """As users adapt _write_item to a newer torch, and as verl replaces a method."""
     shims.adapt_write_item()
-    called, module = faults.Counter(), mcore.filesystem_async
-    if where == "the module":
-        replace(module, "_write_item", called)
-    else:
-        replace(module.FileSystemWriterAsync, "write_preloaded_data", called)
+    called = faults.Counter()
+    for module in mcore.WRITER_MODULES:
+        if where == "the module":
+            replace(module, "_write_item", called)
+        else:
+            replace(module.FileSystemWriterAsync, "write_preloaded_data", called)
     if not mcore.OWN_ASYNC:  # A sync save then uses torch's writer.
         method = filesystem.FileSystemWriter, "write_data"
         replace(*(filesystem, "_write_item") if where == "the module" else method, called)

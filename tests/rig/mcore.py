@@ -33,8 +33,11 @@ if HAS_NVRX:
     nvrx = importlib.import_module(f"{shims.NVRX}.core")
     nvrx_writer = importlib.import_module(f"{shims.NVRX}.filesystem_async")
     importlib.import_module(f"{shims.NVRX}.state_dict_saver")
+if OWN_ASYNC:
+    importlib.import_module(f"{dc.__name__}.strategies.state_dict_saver")
 async_utils = dc.strategies.async_utils if OWN_ASYNC else nvrx
 filesystem_async = dc.strategies.filesystem_async if OWN_ASYNC else nvrx_writer
+WRITER_MODULES = {filesystem_async, nvrx_writer} if HAS_NVRX else {filesystem_async}
 
 _SAVE_OPTIONS = inspect.signature(dc.strategies.torch.TorchDistSaveShardedStrategy).parameters
 CACHES_PLANS = "cached_metadata" in _SAVE_OPTIONS

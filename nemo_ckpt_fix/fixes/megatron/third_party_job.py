@@ -5,9 +5,11 @@ import multiprocessing.dummy
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,6 +23,7 @@ from ...storage import durable, sealing
 from ...storage.sealing import Folder
 from ...transfer import gpu
 from ...transfer.job import Job, Written
+from .. import catalog
 
 
 class _Threads:
@@ -32,7 +35,7 @@ class _Threads:
     def __init__(self) -> None:
         #: What has been raised, of which upstream may pass on only the text, or nothing.
         self.errors: list[BaseException] = []
-        self._workers: list[threading.Thread] = []
+        self.workers: list[threading.Thread] = []
 
     def Process(
         self, target: Callable[..., object], args: Iterable[Any] = (), kwargs: Any = None, **_: Any
@@ -43,8 +46,8 @@ class _Threads:
             except BaseException as error:
                 self.errors.append(error)
 
-        self._workers.append(threading.Thread(target=run, name="ckpt-write", daemon=True))
-        return self._workers[-1]
+        self.workers.append(threading.Thread(target=run, name="ckpt-write", daemon=True))
+        return self.workers[-1]
 
     def JoinableQueue(self) -> SimpleNamespace:
         """Upstream counts its workers with it, and would wait for ever for one that has raised."""
@@ -53,14 +56,21 @@ class _Threads:
             put=counts.put, get=counts.get, task_done=counts.task_done, join=self._join_workers
         )
 
+    def first_error(self) -> BaseException | None:
+        """Wait for the workers, which may report to upstream before they do to us."""
+        for worker in self.workers:
+            if worker.is_alive() and worker is not threading.current_thread():
+                worker.join()
+        return next(iter(self.errors), None)
+
     def _join_workers(self) -> None:
-        for worker in self._workers:
-            worker.join()
-        if self.errors:
-            raise self.errors[0]
+        if error := self.first_error():
+            raise error
 
 
 _context: ContextVar[_Threads | None] = ContextVar("context", default=None)
+#: By the folder that they write in. Upstream's own threads do not have our context.
+_writing: "weakref.WeakValueDictionary[Path, _Threads]" = weakref.WeakValueDictionary()
 
 
 @contextmanager
@@ -79,14 +89,25 @@ class Multiprocessing(wrapt.ObjectProxy):  # type: ignore[misc]
         return _context.get() or self.__wrapped__.get_context(*args, **kwargs)
 
 
-def write_bucket(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Keep an error of nvrx's last file, of which it passes on only the text."""
-    try:
+def keep_errors(writer: Any) -> None:
+    """Watch the function that writes one file, whoever's it is by now.
+
+    Upstream's writers that use threads pass on only the text of its error, or only the type.
+    """
+    for kind in type(writer).__mro__:
+        if "write_preloaded_data" in vars(kind):
+            catalog.ENGINE.wrap(kind, "write_preloaded_data", _write_preloaded_data)
+
+
+def _write_preloaded_data(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    bucket = kwargs.get("write_bucket")
+    if not bucket or (threads := _writing.get(Path(bucket[0]).parent)) is None:
         return wrapped(*args, **kwargs)
-    except Exception as error:
-        if context := _context.get():
-            context.errors.append(error)
-        raise
+    threads.workers.append(threading.current_thread())
+    result = wrapped(*args, **kwargs)
+    if isinstance(result, tuple) and isinstance(result[-1], Exception):
+        threads.errors.append(result[-1])
+    return result
 
 
 class CopyingPlanner(wrapt.ObjectProxy):  # type: ignore[misc]
@@ -117,10 +138,11 @@ class ThirdPartyJob(Job):
     def _write(self) -> Written:
         for retry in itertools.count():
             with without_processes() as threads:
+                _writing[Path(self.folder)] = threads
                 try:
                     return self._write_once(retry)
                 except Exception as error:
-                    first = threads.errors[0] if threads.errors else error
+                    first = threads.first_error() or error
             cause = durable.name_file(os_error_behind(first) or first, self.folder)
             if self._stopped or not durable.should_retry(cause, retry, "writing its files again"):
                 raise cause

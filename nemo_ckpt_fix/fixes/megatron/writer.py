@@ -26,7 +26,13 @@ from ...transfer.job import Job
 from ...transfer.results import Slot
 from ...transfer.writer import WriteJob, open_new, open_over
 from . import calls, reuse, third_party
-from .third_party_job import CopyingPlanner, ThirdPartyJob, planned_bytes, without_processes
+from .third_party_job import (
+    CopyingPlanner,
+    ThirdPartyJob,
+    keep_errors,
+    planned_bytes,
+    without_processes,
+)
 
 
 def gate(module: ModuleType) -> None:
@@ -73,6 +79,7 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
         }:
             setattr(writer, option, False)
         args, kwargs = gates.substitute(args, kwargs, planner, CopyingPlanner(planner))
+        keep_errors(writer)
         with without_processes():
             wrapped(*args, **kwargs)
         writer._nemo_ckpt_fix = _Prepared(plan)
