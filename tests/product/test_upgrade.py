@@ -7,6 +7,7 @@ import subprocess
 import tarfile
 
 import pytest
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from nemo_ckpt_fix.storage.verify import verify
 from rig import ROOT, inherited_path, mcore, output, python, run
@@ -59,6 +60,7 @@ def test_a_commit_that_was_killed_at_any_rename_opens_whole(tmp_path, released):
     assert run(lambda _: list(map(mcore.loaded_step, paths)), patched=False) == [expected] * 2
 
 
+@pytest.mark.skipif(hasattr(TensorProperties, "strides"), reason="0.2.0 cannot save on this torch")
 @pytest.mark.parametrize("released", ["0.2.0"], indirect=True)
 def test_the_last_release_and_this_one_read_each_others_checkpoints(tmp_path, released):
     sealed, unsealed = mcore.folders(tmp_path, "sealed", "unsealed")
