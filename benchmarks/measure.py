@@ -22,13 +22,13 @@ GPU = torch.cuda.is_available()
 DEVICE, BACKEND = ("cuda", "nccl") if GPU else ("cpu", "gloo")
 
 
-def settle():
+def recover():
     if GPU:
         torch.cuda.synchronize()
 
 
 def timed(call):
-    settle()
+    recover()
     began = time.perf_counter()
     call()
     return time.perf_counter() - began

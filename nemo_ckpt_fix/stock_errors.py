@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import CheckpointError
 
-_MOST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 
 
 class Combined(CheckpointError):
@@ -118,7 +118,7 @@ class _Small(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> None:
         size = getattr(value, "nbytes", 0) if hasattr(type(value), "nbytes") else 0
-        if self._stream.tell() + (size if isinstance(size, int) else 0) > _MOST_BYTES:
+        if self._stream.tell() + (size if isinstance(size, int) else 0) > _MAX_BYTES:
             raise OverflowError
 
     def dumps(self, value: object) -> bytes:

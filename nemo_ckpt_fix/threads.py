@@ -13,7 +13,7 @@ T = TypeVar("T")
 Outcome = SimpleQueue[Any]
 
 #: An exception that another thread raises in this one arrives only between waits.
-_GLANCE = 0.1
+_POLL = 0.1
 
 
 def try_to_start(target: Callable[[], object], name: str) -> threading.Thread | None:
@@ -36,7 +36,7 @@ def collect(outcome: Outcome, deadline: Callable[[], float]) -> Any:
     """What was delivered. Raises Empty once the deadline, which may move, has passed."""
     while True:
         try:
-            result = outcome.get(timeout=_GLANCE)
+            result = outcome.get(timeout=_POLL)
         except Empty:
             if time.monotonic() > deadline():
                 raise

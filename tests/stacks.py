@@ -85,7 +85,7 @@ OLDER = "async destinations mpi no_process"
 NEWER = "future seal third_party values"
 SHORT = {
     "0.8": OLDER,
-    "0.11": f"{OLDER} leaving third_party",
+    "0.11": f"{OLDER} shutdown third_party",
     "0.21": f"{OLDER} differential errors index overlaps resume reuse strategies {NEWER}",
 }
 STACKS = {

@@ -35,7 +35,7 @@ from .lineage import HISTORY
 T = TypeVar("T")
 Fingerprint = tuple[int, ...] | None
 
-_MOST_LOOKS = 100
+_MAX_LOOKS = 100
 
 
 class Replaced(Retryable):
@@ -48,13 +48,13 @@ def fingerprint(path: Any) -> Fingerprint:
     if not path or is_remote(path):
         return None
     with suppress(OSError):  # It cannot be read, and upstream will say so in its own way.
-        for _ in range(_MOST_LOOKS):
+        for _ in range(_MAX_LOOKS):
             # Opened, because NFS answers a bare stat from its cache.
             with suppress(FileNotFoundError), open(Path(path, MARKER), "rb") as marker:
                 found = os.fstat(marker.fileno())
                 # Not the inode's number, which some mounts make up anew.
                 return found.st_size, found.st_mtime_ns, found.st_ctime_ns
-            if not commit.settle(Path(path), defer=log.rank() != 0):
+            if not commit.recover(Path(path), defer=log.rank() != 0):
                 break
     return None
 
@@ -165,19 +165,19 @@ class Load:
             self.evidence = Evidence()
             return read(found)
 
-        if getattr(resume.current(), "together", False):
+        if getattr(resume.current(), "collective", False):
             return self._in_lock_step(lambda found, _: read(found), None, (), lambda: None)[0]
         with self._explained(ALONE):
             return read_alone(self.path, once, self.error)
 
-    def together(
+    def collective(
         self,
         read: Callable[[Fingerprint, Attempt], T],
         group: Any,
         subgroups: Iterable[Any],
         rollback: Callable[[], object],
     ) -> T:
-        if group is ALONE and getattr(resume.current(), "together", False):
+        if group is ALONE and getattr(resume.current(), "collective", False):
             group = None
         result, record = self._in_lock_step(read, group, subgroups, rollback)
         if seal := self._seal():

@@ -69,7 +69,7 @@ class Resume:
     chosen: dict[Path, int] = field(default_factory=dict)
     skipped: list[tuple[Step, Problem]] = field(default_factory=list)
     #: All ranks are known to be reading, so that even a read that needs no peer can tell them.
-    together: bool = False
+    collective: bool = False
     #: The framework is finding its step, with functions that call each other.
     asking: bool = False
     #: The parts of the model and optimizer that the latest load has asked for, and has filled.
@@ -132,7 +132,7 @@ class Resume:
     def _choose(self, run: Path, pointer: int) -> None:
         skipped, self.chosen[run] = self._in_lock_step(
             f"choosing a step of {str(run)!r}",
-            lambda attempt: _first_sound(run, pointer, self.needed, attempt),
+            lambda attempt: _newest_valid(run, pointer, self.needed, attempt),
         )
         self.skipped += skipped
 
@@ -151,8 +151,9 @@ class Resume:
             "comparing two loads", lambda a: a.round("touched", (tainted, self.touched), unite)
         )
         if left := before - after:
-            for step, problem in self.skipped if log.rank() == 0 else ():
-                leave_note(step.path, problem)
+            if log.rank() == 0:
+                for step, problem in self.skipped:
+                    leave_note(step.path, problem)
             text = (
                 f"{self.skipped[0][0].path.name} is damaged, and the checkpoint before it does not"
                 f" replace all that was loaded from it, such as {min(left)[1]!r}. Start the job"
@@ -176,7 +177,7 @@ def _repair_trackers(run: Path, attempt: Attempt) -> Pointer | None:
     if unclean := [each for each in found if not each.clean]:
         pointer = trackers.pointer(found)
         if pointer is None:
-            whole = (s for s in runs.up_to(run, None) if not objection(s, s.framework.parts))
+            whole = (s for s in runs.up_to(run, None) if not known_problem(s, s.framework.parts))
             pointer = next((step.pointer for step in whole), None)
         if pointer is None:
             raise CheckpointError(
@@ -196,17 +197,17 @@ def _repair_trackers(run: Path, attempt: Attempt) -> Pointer | None:
     return agreed
 
 
-def objection(
+def known_problem(
     step: Step, needed: Collection[str] = (), *, stand_in: bool = False, defer: bool = False
 ) -> Problem | None:
     """What is known against a step without reading its data."""
-    commit.settle(runs.weights(step.path), defer=defer)
+    commit.recover(runs.weights(step.path), defer=defer)
     absent = runs.missing_parts(step, in_place_of_another=stand_in) if needed else []
     lacking = (Problem(part, None, MISSING) for part in absent if part in needed)
-    return known_damage(step.path) or runs.glance(step, needed) or next(lacking, None)
+    return known_damage(step.path) or runs.check_step(step, needed) or next(lacking, None)
 
 
-def _first_sound(
+def _newest_valid(
     run: Path, pointer: int, needed: tuple[str, ...], attempt: Attempt
 ) -> tuple[list[tuple[Step, Problem]], int]:
     """The steps to skip, and the newest up to the pointer that has nothing against it yet."""
@@ -218,7 +219,7 @@ def _first_sound(
         if not steps or steps[0].number != pointer or not runs.has_weights(steps[0]):
             steps, chosen = [], pointer
         for step in steps:
-            if not (problem := objection(step, needed, stand_in=bool(skipped))):
+            if not (problem := known_problem(step, needed, stand_in=bool(skipped))):
                 chosen = step.number
                 break
             skipped.append((step, problem))
@@ -238,7 +239,8 @@ def _is_agreed(
     def sees_damage() -> bool:
         with suppress(OSError):
             return all(
-                not step.path.is_dir() or objection(step, needed, stand_in=number > 0, defer=True)
+                not step.path.is_dir()
+                or known_problem(step, needed, stand_in=number > 0, defer=True)
                 for number, (step, _) in enumerate(skipped)
             )
         return False

@@ -158,7 +158,7 @@ class Transaction:
         """Returns the stages of the other saves in flight there."""
         self._refuse_to_interrupt()
         others = self._others()
-        if not settings.current().overwrite and (others or commit.settle(place)):
+        if not settings.current().overwrite and (others or commit.recover(place)):
             raise FileExistsError(
                 f"{str(place)!r} already holds a checkpoint, and NEMO_CKPT_FIX_OVERWRITE forbids"
                 " replacing it"
@@ -207,7 +207,7 @@ class Transaction:
         """Wait for a detached save's writers. It ends up WRITTEN or SUPERSEDED."""
         superseded = self.state is State.SUPERSEDED
         if self._leads and self.stage and self.stage.direct and self._overtaken:
-            superseded = superseded or commit.settle(self.stage.destination)
+            superseded = superseded or commit.recover(self.stage.destination)
         if attempt.round("superseded", superseded, operator.or_):
             self._end(State.SUPERSEDED)
         else:

@@ -20,7 +20,7 @@ from ..storage import durable
 from ..version import __version__
 from . import patches_directory
 
-_PATIENCE = 300
+_TIMEOUT = 300
 _SAVE = "megatron.core.dist_checkpointing.serialization"
 #: Settings that are reported to let NCCL start on a virtual GPU.
 _LEADS = (
@@ -41,11 +41,11 @@ class Finding(NamedTuple):
 def _ask(arguments: list[str], environment: dict[str, str]) -> dict[str, Any]:
     try:
         child = subprocess.run(
-            [sys.executable, *arguments], env=os.environ | environment, timeout=_PATIENCE,
+            [sys.executable, *arguments], env=os.environ | environment, timeout=_TIMEOUT,
             capture_output=True, text=True, errors="replace", check=False,
         )  # fmt: skip
     except subprocess.TimeoutExpired:
-        return {"error": f"no answer in {_PATIENCE} s"}
+        return {"error": f"no answer in {_TIMEOUT} s"}
     for line in reversed(child.stdout.splitlines()):
         with suppress(ValueError):
             if isinstance(answer := json.loads(line), dict):

@@ -15,7 +15,7 @@ from ..storage.report import Report
 from ..storage.verify import verify
 
 #: NeMo's deepest is RUN/VERSION/checkpoints/NAME/weights.
-_MOST_DEPTH = 5
+_MAX_DEPTH = 5
 _STEP = re.compile(r"(?:iter_|step[=_])(\d+)")
 _SHOWN_PROBLEMS = 10
 _LABELS = {"whole": "ok", "damaged": "BAD", "unknown": "UNKNOWN"}
@@ -107,7 +107,7 @@ def _as_json(report: Report) -> dict[str, object]:
 def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
     error, root = None, Path(given).expanduser()
     try:
-        found = sorted(runs.checkpoints(root, _MOST_DEPTH, set()), key=_age)
+        found = sorted(runs.checkpoints(root, _MAX_DEPTH, set()), key=_age)
     except OSError as problem:
         found, error = [], f"{problem.strerror}: {problem.filename}"
     if "://" in given:
@@ -122,8 +122,9 @@ def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
         checked = _check_step(root, sorted(parts), options.quick)
         reports += checked
         newest = _good(checked) or newest
-        for report in checked if not options.json else ():
-            _show(report, options.quick)
+        if not options.json:
+            for report in checked:
+                _show(report, options.quick)
     if not options.json and error:
         print(f"BAD  {given}: {error}")
     elif not options.json and root not in found:

@@ -178,8 +178,9 @@ def gather(
     def on_host(round_: Round, channel: Channel) -> None:
         root = _index(channel, dst, group_dst)
         parts = _gather(round_, channel, to_bytes(tensor), root)
-        for out, part in zip(gather_list, parts, strict=True) if channel.index == root else ():
-            _fill(out, part)
+        if channel.index == root:
+            for out, part in zip(gather_list, parts, strict=True):
+                _fill(out, part)
 
     return _Call(group, on_host, (tensor,), async_op)
 

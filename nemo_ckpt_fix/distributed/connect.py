@@ -41,16 +41,16 @@ def alone(timeout: float | None = None) -> Channel:
     return Channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
 
 
-def channel_of(group: Any, patience: float | None = None) -> Channel:
+def channel_of(group: Any, timeout: float | None = None) -> Channel:
     """The first call for a group, and the first after a break, is a collective.
 
-    `patience` shortens the deadline until the end of the next round.
+    `timeout` shortens the deadline until the end of the next round.
     """
     known: Any = distributed_c10d._world.pg_map
     for destroyed in [each for each in _channels if each not in known]:
         del _channels[destroyed]
     usual = timeout_of(group)
-    timeout = min(usual, patience or usual)
+    timeout = min(usual, timeout or usual)
     channel = _channels.get(group)
     if channel and channel.closed:
         lost = channel.closed.lost
@@ -95,10 +95,10 @@ def was_given_up_earlier(channel: Channel, waited: float) -> bool:
 
     If so they will open a new channel for this one. If this rank is merely late, they have left.
     """
-    verdict, patience = channel.closed, channel.timeout / 2
-    if verdict is None or verdict.lost is not None or waited > patience:
+    verdict, limit = channel.closed, channel.timeout / 2
+    if verdict is None or verdict.lost is not None or waited > limit:
         return False
-    return verdict.call != channel.call or channel.generation.has_successor(min(patience, 10))
+    return verdict.call != channel.call or channel.generation.has_successor(min(limit, 10))
 
 
 def _digest(ranks: Sequence[int]) -> str:

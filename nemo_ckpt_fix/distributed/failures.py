@@ -11,8 +11,8 @@ from .. import stock_errors
 from ..errors import NotRetryable, Retryable
 from .transient import chain, is_transient
 
-_MOST_DETAILS = 4
-_MOST_TEXT = 4000
+_MAX_DETAILS = 4
+_MAX_TEXT = 4000
 
 
 class InsideCollective(Exception):
@@ -57,7 +57,7 @@ class FailureReport:
         first, second = sorted((self, other), key=lambda each: each.transient)
         distinct = {(each.rank, each.text): each for each in first.failures + second.failures}
         return FailureReport(
-            tuple(distinct.values())[:_MOST_DETAILS],
+            tuple(distinct.values())[:_MAX_DETAILS],
             self.transient and other.transient,
             min(self.depth, other.depth),
             self.inside + other.inside,
@@ -94,7 +94,7 @@ class FailureReport:
             # From our writer. Stock's raises one of these, depending on the release and the file.
             stock = CheckpointException, RuntimeError
         cause = original(error)
-        trace = "".join(traceback.format_exception(cause))[-_MOST_TEXT:]
+        trace = "".join(traceback.format_exception(cause))[-_MAX_TEXT:]
         failure = Failure(rank, _describe(cause), trace, stock_errors.pack(cause), stock)
         return cls((failure,), is_transient(error), depth, isinstance(error, InsideCollective))
 
@@ -125,7 +125,7 @@ def os_error_behind(error: BaseException) -> OSError | None:
 
 
 def _describe(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {str(error).strip()[:_MOST_TEXT]}"
+    text = f"{type(error).__name__}: {str(error).strip()[:_MAX_TEXT]}"
     for link in chain(error):
         if isinstance(link, OSError) and str(link) not in text:
             return f"{text} ({link})"

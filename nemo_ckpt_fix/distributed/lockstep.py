@@ -44,7 +44,7 @@ class LockStep:
     #: For the record of a retry.
     path: object = ""
     #: Seconds for the ranks to arrive, if less than they get for everything else.
-    patience: float | None = None
+    timeout: float | None = None
     #: The first rank returns only once all others know that the call has succeeded.
     leader_last: bool = False
 
@@ -54,7 +54,7 @@ class LockStep:
             return self._run(ALONE, body)
         if dist.get_world_size(group) == 1:  # Its rounds send nothing, and so cannot mix.
             return self._run(group, body)
-        with turn(group, self.what, self.error, self.patience):
+        with turn(group, self.what, self.error, self.timeout):
             return self._run(group, body)
 
     def _run(self, group: Any, body: Callable[[Attempt], T]) -> T:
@@ -96,7 +96,7 @@ class LockStep:
         # Within another call, a closed channel must fail that call too, not be opened anew.
         if outer and group in outer.channels:
             return outer.channels[group]
-        root = connect.channel_of(group, self.patience)
+        root = connect.channel_of(group, self.timeout)
         root.call = self.what
         return root
 

@@ -10,7 +10,7 @@ from .attempt import Attempt
 from .channel import Channel
 
 #: A job may take turns between two states, as an actor's and a critic's.
-_MOST_ENTRIES = 2
+_MAX_ENTRIES = 2
 
 
 @dataclass
@@ -40,7 +40,7 @@ def recall(attempt: Attempt, channel: Channel, step: str, signature: object) -> 
     )
     entry = next((e for e in entries if e.name == min(shared, default="")), None)
     entry = entry or Entry(fresh, signature if _is_immutable(signature) else None)
-    entries[:] = [entry, *(each for each in entries if each is not entry)][:_MOST_ENTRIES]
+    entries[:] = [entry, *(each for each in entries if each is not entry)][:_MAX_ENTRIES]
     return entry
 
 

@@ -20,7 +20,7 @@ _FATAL = re.compile(
 )
 #: Quoted or not. An unquoted one may hold spaces, so it runs to the line's last slash.
 _PATH = re.compile(r"""'[^'\n]*/[^'\n]*'|"[^"\n]*/[^"\n]*"|/(.*/)?\S*""")
-_MOST_TEXT = 20_000
+_MAX_TEXT = 20_000
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:
@@ -40,7 +40,7 @@ def is_transient(error: BaseException) -> bool:
     links = list(chain(error))
     # torch raises all of CUDA's and NCCL's errors as RuntimeError, with no code in most releases.
     words = "\n".join(
-        _PATH.sub("", str(link)[:_MOST_TEXT])
+        _PATH.sub("", str(link)[:_MAX_TEXT])
         for link in links
         if isinstance(link, RuntimeError) and not hasattr(link, "failures")
     )

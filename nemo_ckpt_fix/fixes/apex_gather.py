@@ -69,8 +69,9 @@ class Gather:
         try:
             for window in self._windows():
                 places = list(window.overlaps(range(self._size)))
-                for key in STATES if places else ():
-                    self._move(window, key, places, scratch, on_device, host_copy)
+                if places:
+                    for key in STATES:
+                        self._move(window, key, places, scratch, on_device, host_copy)
             # The last collective has to be known good before anyone waits for the GPU.
             self._attempt.round("gathered")
             host_copy.finish()

@@ -66,14 +66,14 @@ def _framework(
             "read_metadata?": "read_metadata",
             **loading,
         }),
-        Patch(_RESUME, f"{package}.checkpointing", f"{_TRAINING}.upkeep", "gate", {
+        Patch(_RESUME, f"{package}.checkpointing", f"{_TRAINING}.retention", "gate", {
             "save_checkpoint": "save_checkpoint",
             "open": "open_file",
             "torch?": "Torch",
             "shutil?": "Shutil",
             **saving,
         }),
-        Patch(_RESUME, config_module, f"{_TRAINING}.upkeep", None, {
+        Patch(_RESUME, config_module, f"{_TRAINING}.retention", None, {
             f"{config_class}.to_yaml?": "to_yaml",
         }),
     ]  # fmt: skip
@@ -147,7 +147,7 @@ PATCHES = (
     Patch(_LOCAL, _NVRX_LOCAL, f"{__package__}.local_checkpoints", "gate", {
         "BaseCheckpointManager.save": "save",
     }),
-    Patch(_EXIT, f"{_MCORE}.serialization", f"{_ADAPTERS}.leaving", "gate", {
+    Patch(_EXIT, f"{_MCORE}.serialization", f"{_ADAPTERS}.shutdown", "gate", {
         "torch.distributed.destroy_process_group": "destroy_process_group",
     }),
     *_framework("megatron.training", "config.container.ConfigContainerBase", {

@@ -21,9 +21,9 @@ WRONG_CRC = "its data is corrupt (wrong CRC)"
 NOT_AS_SEALED = "another record was saved there (wrong CRC): the file may be another save's"
 _CHUNK = 4 << 20
 #: Only a zip's directory is read whole. This is room for half a million tensors.
-_MOST_DIRECTORY = 64 << 20
-_MOST_PICKLE = 64 << 10
-_MOST_AXES = 64
+_MAX_DIRECTORY = 64 << 20
+_MAX_PICKLE = 64 << 10
+_MAX_AXES = 64
 #: How torch.save begins when it is told not to make a zip.
 _LEGACY = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20"
 _STORAGES = {f"torch.{storage}Storage": dtype for dtype, (storage, _) in DTYPES.items() if storage}
@@ -86,7 +86,7 @@ class _Slice(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         left = max(self._length - self._at, 0)
         size = left if size < 0 else min(size, left)
-        if size > _MOST_DIRECTORY:
+        if size > _MAX_DIRECTORY:
             raise ValueError(f"a header claims {size} bytes")
         try:
             data = self._read(self._offset + self._at, size) if size else b""
@@ -159,9 +159,9 @@ class Record:
 
     def _small(self, entry: zipfile.ZipInfo) -> bytes:
         if not self.has_crcs():
-            return self._bytes(self._start(entry), min(entry.file_size, _MOST_PICKLE))
+            return self._bytes(self._start(entry), min(entry.file_size, _MAX_PICKLE))
         with self._open(entry) as content:
-            return bytes(content.read(_MOST_PICKLE))
+            return bytes(content.read(_MAX_PICKLE))
 
     def has_crcs(self) -> bool:
         return any(entry.CRC for entry in self._entries().values())
@@ -179,7 +179,7 @@ class Record:
     def _value(self) -> Any:
         """Return what it holds, as stubs. A long pickle is no bare tensor, and is not read."""
         entry = self._entries().get("data.pkl")
-        if entry is None or entry.file_size > _MOST_PICKLE:
+        if entry is None or entry.file_size > _MAX_PICKLE:
             return unpickler.Stub()
         data = self._small(entry)
         with suppress(Damage, Unknown):  # The entry's CRC decides that, not our unpickler.
@@ -209,7 +209,7 @@ class Record:
                 for axis, (length, stride) in enumerate(zip(shape, strides, strict=True))
             )
             plain = dense and not offset
-            if plain and size == data[0].file_size and start < _MOST_PICKLE and not start % 16:
+            if plain and size == data[0].file_size and start < _MAX_PICKLE and not start % 16:
                 crc = data[0].CRC if has_crcs else None
                 return Layout(self._bytes(0, start), dtype, tuple(shape), size, crc)
         return None
@@ -218,7 +218,7 @@ class Record:
         """layout(), if it holds such a tensor. One that is framed as ours are is not parsed."""
         length = self._stream.seek(0, io.SEEK_END)
         size = math.prod(shape) * DTYPES[dtype][1] if dtype in DTYPES else 0
-        if 0 < size < length and len(shape) <= _MOST_AXES:
+        if 0 < size < length and len(shape) <= _MAX_AXES:
             ours = framing(dtype, shape)
             if len(ours.head) + size + len(ours.close(0)) == length:
                 tail = self._bytes(len(ours.head) + size, -1)

@@ -66,7 +66,7 @@ def commit(stage: Stage, shards: Collection[str], on_marker: Callable[[], object
 def _prepare(stage: Stage, names: set[str]) -> Journal:
     """Changes nothing that a reader sees."""
     destination = stage.destination
-    settle(destination)
+    recover(destination)
     present = os.listdir(destination)
     for earlier in stages(destination, present):
         # Without a marker its commit would look unfinished again, and someone may still be at it.
@@ -122,7 +122,7 @@ def _roll_back_if_undecided(stage: Stage, journal: Journal) -> bool:
             return True
     except OSError as error:
         logger.warning(
-            "%r: cannot undo the commit (%s); the next save or load will settle it",
+            "%r: cannot undo the commit (%s); the next save or load will finish it",
             str(stage.destination), error,
         )  # fmt: skip
         return True
@@ -160,7 +160,7 @@ def _roll_back(stage: Stage, journal: Journal) -> None:
     stage.remove()
 
 
-def settle(destination: Path, *, defer: bool = False) -> bool:
+def recover(destination: Path, *, defer: bool = False) -> bool:
     """Bring a commit that is under way, or was cut short, to its end. Is there a checkpoint?
 
     Any number of processes may do so at once. With `defer`, first give another one time to, so

@@ -29,7 +29,7 @@ def begin(
 
 def clear(destination: Path, in_flight: Collection[Stage], hint: str) -> list[str]:
     """Delete what dead saves left. Returns the names that were there before."""
-    complete = commit.settle(destination)
+    complete = commit.recover(destination)
     names = os.listdir(destination)
     for stage in stages(destination, names):
         if stage.name not in {each.name for each in in_flight}:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
 #: In one call to readv() or writev().
-MOST_BUFFERS = os.sysconf("SC_IOV_MAX")
+MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
 
 _libc = ctypes.CDLL(None)
 _SYNC_FILE_RANGE_WRITE = 2

@@ -10,7 +10,7 @@ from . import durable
 from .report import Problem
 
 VERSION = 1
-_MOST_BYTES = 1 << 16
+_MAX_BYTES = 1 << 16
 
 
 def identities(folder: Path, problem: Problem) -> list[list[int] | None]:
@@ -34,7 +34,7 @@ def read(folder: Path) -> Problem | None:
     """A note that is stale, garbled or of another version does not count: the load decides."""
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
         with open(folder / NOTE, "rb") as stream:
-            note = json.loads(stream.read(_MOST_BYTES))
+            note = json.loads(stream.read(_MAX_BYTES))
         problem = Problem(note["file"], note["tensor"], note["message"])
         if note["version"] == VERSION and note["files"] == identities(folder, problem):
             return problem

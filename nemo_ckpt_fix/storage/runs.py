@@ -35,7 +35,7 @@ NEMO = Framework(r"(?:.*step=(\d+).*|(?:.*-)?last)", ("weights", "context"), "la
 FRAMEWORKS = MEGATRON, VERL, NEMO_RL, NEMO
 
 #: NeMo-RL's is the deepest: STEP/policy/weights/iter_0000000.
-_MOST_DEPTH = 4
+_MAX_DEPTH = 4
 _HOLD_WEIGHTS = {"actor", "critic", "policy", "weights"}
 
 
@@ -141,7 +141,7 @@ def has_weights(step: Step) -> bool:
     return verify.holds_a_save(folder, names) or any(n.startswith("mp_rank_") for n in names)
 
 
-def glance(step: Step, needed: Collection[str] = ()) -> Problem | None:
+def check_step(step: Step, needed: Collection[str] = ()) -> Problem | None:
     """Look for proof of damage in a step's small files. Storage's errors are raised."""
     folder = weights(step.path)
 
@@ -175,7 +175,7 @@ def _check_file(report: Report, name: str, quick: bool = False) -> None:
 
 def looks_whole(step: Step) -> bool:
     """Whether a step passes all that takes no reading of data. Storage's errors are raised."""
-    if glance(step, step.framework.parts) or missing_parts(step):
+    if check_step(step, step.framework.parts) or missing_parts(step):
         return False
     if not exists(step.path / MARKER):
         return has_weights(step)
@@ -208,7 +208,7 @@ def checkpoints(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
 def step_of(checkpoint: Path) -> Step | None:
     """The outermost, since NeMo-RL has a step of Megatron's inside each of its own."""
     path = Path(os.path.abspath(checkpoint))
-    found = [step for step in map(step_at, [path, *path.parents][:_MOST_DEPTH]) if step]
+    found = [step for step in map(step_at, [path, *path.parents][:_MAX_DEPTH]) if step]
     inner = found[0] if found else None
     nested = inner and inner.number == 0 and inner.framework == MEGATRON and len(found) > 1
     return found[1] if nested and found[1].framework == NEMO_RL else inner
@@ -216,7 +216,7 @@ def step_of(checkpoint: Path) -> Step | None:
 
 def _files(step: Step) -> list[Path]:
     """From the step's own directory. Stages and temporary files are hidden, and do not count."""
-    found = (path for depth in range(_MOST_DEPTH) for path in step.path.glob("*/" * depth + "*"))
+    found = (path for depth in range(_MAX_DEPTH) for path in step.path.glob("*/" * depth + "*"))
     names = (path.relative_to(step.path) for path in found if path.is_file())
     return [name for name in names if not any(part.startswith(".") for part in name.parts)]
 
@@ -241,7 +241,7 @@ def check_mark(step: Path, report: Report) -> None:
 
 def examine(step: Step, check: Callable[[Path, bool], Report], quick: bool) -> Report:
     """A step by all its parts."""
-    whole, found = Report(step.path), list(checkpoints(step.path, _MOST_DEPTH, set()))
+    whole, found = Report(step.path), list(checkpoints(step.path, _MAX_DEPTH, set()))
     for report in (check(path, quick) for path in found):
         whole.merge(report, str(report.path.relative_to(step.path)))
     other_parts(step, whole, quick)

@@ -51,7 +51,7 @@ class Source:
             left, done = list(views), 0
             try:
                 while left and (
-                    got := os.preadv(descriptor.number, left[: durable.MOST_BUFFERS], offset + done)
+                    got := os.preadv(descriptor.number, left[: durable.MAX_BUFFERS], offset + done)
                 ):
                     done += got
                     left = durable.after(left, got)

@@ -1,6 +1,7 @@
 """The files in which a run points at its newest step."""
 
 import functools
+import json
 import re
 import shutil
 from contextlib import suppress
@@ -20,7 +21,7 @@ RUN_CONFIG = "run_config.yaml"
 #: What a tracker may say in place of a number, and the name of that checkpoint's directory.
 RELEASE = "release"
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _EDITED = re.compile(r"""['"]?(?:iter_|global_step_)?(\d{1,18}|release)/?['"]?""")
 
 
@@ -47,7 +48,7 @@ def read(run: Path) -> list[Tracker]:
     found = []
     for name, parse in ((TEXT, _parse_text), (STATE, functools.partial(_parse_state, run))):
         with suppress(FileNotFoundError, NotADirectoryError), open(run / name, "rb") as stream:
-            found.append(Tracker(run / name, *parse(stream.read(_MOST_BYTES))))
+            found.append(Tracker(run / name, *parse(stream.read(_MAX_BYTES))))
     return sorted(found, key=lambda each: -each.path.stat().st_mtime_ns)
 
 
@@ -59,10 +60,8 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     with suppress(ValueError):
         if (step := int(data.decode())) >= 0:
             return Pointer(step), True
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    found = _EDITED.fullmatch(
-        data.decode("utf-16" if wide else "utf-8-sig", "replace").strip().lower()
-    )
+    text = data.decode(json.detect_encoding(data), "replace")
+    found = _EDITED.fullmatch(text.strip().lower())
     if found is None:
         # Only a blank one is proof of a kill. Other text may mean something to the framework.
         return None, bool(data.strip(b"\0 \t\r\n"))

@@ -112,8 +112,9 @@ class Job:
                         os.killpg(pid, signal.SIGKILL)  # With stock's helpers.
                     process.kill()
                     process.join()
-                for pid in started if self.backend == "nccl" else ():
-                    _outlast(pid)
+                if self.backend == "nccl":
+                    for pid in started:
+                        _outlast(pid)
 
     def _collect(self, processes: list[Any], folder: Path) -> list[Outcome]:
         give_up = time.monotonic() + self.deadline

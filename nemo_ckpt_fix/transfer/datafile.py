@@ -103,6 +103,6 @@ class DataFile:
                 self._stream.write(bytes(part))  # A copy: an upload may outlast our hold on a slab.
             return
         while parts:
-            self.progress.note(sum(map(len, parts[: durable.MOST_BUFFERS])))
-            written = os.writev(self._stream.fileno(), parts[: durable.MOST_BUFFERS])
+            self.progress.note(sum(map(len, parts[: durable.MAX_BUFFERS])))
+            written = os.writev(self._stream.fileno(), parts[: durable.MAX_BUFFERS])
             parts = durable.after(parts, written)

@@ -35,10 +35,10 @@ Source = Item | slice
 Copy = Callable[[list[Any], list[int], Slab], None]
 
 _DTYPES = {getattr(torch, name): name for name in records.DTYPES}
-_MOST_IN_A_BATCH = 8
-_LEAST_FILE = 64 * MIB
-_MOST_FILES = 8
-_MOST_FILES_IN_ALL = 8192
+_MAX_IN_A_BATCH = 8
+_MIN_FILE = 64 * MIB
+_MAX_FILES = 8
+_MAX_FILES_IN_ALL = 8192
 
 _making = threading.Lock()
 
@@ -186,8 +186,8 @@ def whole(key: int, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
 
 def file_count(nbytes: int, world: int) -> int:
     """Writes to one file take turns, so speed needs several; a file system wants few."""
-    most = min(max(buffers.thread_count() // 2, 2), _MOST_FILES, _MOST_FILES_IN_ALL // world)
-    return settings.current().files or max(min(most, nbytes // _LEAST_FILE), 1)
+    most = min(max(buffers.thread_count() // 2, 2), _MAX_FILES, _MAX_FILES_IN_ALL // world)
+    return settings.current().files or max(min(most, nbytes // _MIN_FILE), 1)
 
 
 def partition(pieces: Sequence[Piece], files: int) -> list[list[Piece]]:
@@ -246,7 +246,7 @@ def batches(segments: list[Segment]) -> list[list[Segment]]:
     """
     found: list[list[Segment]] = []
     for segment in segments:
-        if found and found[-1][0].memory and segment.memory and len(found[-1]) < _MOST_IN_A_BATCH:
+        if found and found[-1][0].memory and segment.memory and len(found[-1]) < _MAX_IN_A_BATCH:
             found[-1].append(segment)
         else:
             found.append([segment])

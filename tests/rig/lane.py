@@ -24,7 +24,7 @@ from rig import faults, launch, mcore, run
 
 KILLS = ("kill one", "kill all")
 #: Seconds that a save may take. Stock's hangs are many, and each costs this long.
-PATIENCE = {True: 60, False: 8}
+TIMEOUT = {True: 60, False: 8}
 
 
 @dataclass(frozen=True)
@@ -176,7 +176,7 @@ class Lane:
         faults.on_collectives(self._step)
         strategy = self._strategy()
         for save in saves:
-            signal.alarm(PATIENCE[self.patched])
+            signal.alarm(TIMEOUT[self.patched])
             if not self._save(rank, save, strategy):
                 signal.alarm(0)
                 return

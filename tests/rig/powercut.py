@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rig import faults
 
-_MOST_SUBSETS = 32
+_MAX_SUBSETS = 32
 
 
 class Recorder:
@@ -74,8 +74,8 @@ class Recorder:
         for moment, (count, lasting, synced) in enumerate(self._moments, 1):
             pending = [number for number in range(count) if number not in lasting]
             choices = list(itertools.product((0, 1), repeat=min(len(pending), 5)))
-            if 2 ** len(pending) > _MOST_SUBSETS:
-                choices = [[dice.randrange(2) for _ in pending] for _ in range(_MOST_SUBSETS)]
+            if 2 ** len(pending) > _MAX_SUBSETS:
+                choices = [[dice.randrange(2) for _ in pending] for _ in range(_MAX_SUBSETS)]
                 choices += [[0] * len(pending), [1] * len(pending)]
             for choice in choices:
                 entries = dict(self._first)

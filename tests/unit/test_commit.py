@@ -60,18 +60,18 @@ def test_a_commit_in_format_1_is_finished_by_many_at_once(tmp_path):
     for attempt in range(20):
         folder = cut_short_in_format_1(tmp_path / str(attempt))
         with ThreadPoolExecutor(6) as pool:
-            list(pool.map(commit.settle, [folder] * 6))
+            list(pool.map(commit.recover, [folder] * 6))
         assert complete_files(folder) == NEW
 
 
 def test_recovery_may_itself_be_cut_off_anywhere(tmp_path):
     def cut(_):
         recorder = powercut.Recorder(folder := cut_short_in_format_1(tmp_path / "ckpt"))
-        commit.settle(folder)
+        commit.recover(folder)
         for count, (tree, _) in enumerate(recorder.states(), 1):
             copy = powercut.restore(tree, tmp_path / str(count))
             assert complete_files(copy) in (None, NEW)
-            commit.settle(copy)
+            commit.recover(copy)
             assert complete_files(copy) == NEW
         return count
 
@@ -101,7 +101,7 @@ def test_an_error_at_each_step_leaves_one_whole_checkpoint(tmp_path, error, last
                 destination.discard(stage)
             fired, left[0] = left[0] <= 0, None
             assert complete_files(folder) in (OLD, NEW, *[None] * lasting)
-            commit.settle(folder)
+            commit.recover(folder)
             assert complete_files(folder) in (NEW, *[OLD] * raised)
             results.add((raised, complete_files(folder) == NEW))
             commit.commit(staged(folder, 3), [], lambda: None)
@@ -120,13 +120,13 @@ def test_an_error_at_each_step_leaves_one_whole_checkpoint(tmp_path, error, last
 def test_the_journal_of_a_commit_that_ended_does_not_hide_one_that_did_not(tmp_path):
     ended = fill(tmp_path / ".nemo_ckpt_fix.0000000000000000", {})
     (ended / "commit.json").write_text(json.dumps({"version": 1, "install": {}, "remove": []}))
-    commit.settle(cut_short_in_format_1(tmp_path))
+    commit.recover(cut_short_in_format_1(tmp_path))
     assert complete_files(tmp_path) == NEW
 
 
 def test_a_copy_that_keeps_times_can_be_finished(tmp_path):
     shutil.copytree(cut_short_in_format_1(tmp_path / "a"), tmp_path / "b")
-    commit.settle(tmp_path / "b")
+    commit.recover(tmp_path / "b")
     assert complete_files(tmp_path / "b") == NEW
 
 
@@ -154,7 +154,7 @@ def test_a_journal_that_cannot_be_trusted_changes_nothing(tmp_path, change, word
     journal.write_text(json.dumps(changed))
     before = sorted(tmp_path.rglob("*"))
     with pytest.raises(CheckpointError, match=words):
-        commit.settle(folder)
+        commit.recover(folder)
     assert sorted(tmp_path.rglob("*")) == before
 
 
@@ -169,7 +169,7 @@ def test_a_rollback_may_be_cut_off_anywhere(tmp_path, old):
         for count, (tree, ended) in enumerate(recorder.states()):
             copy = powercut.restore(tree, tmp_path / str(count))
             assert complete_files(copy) in (None, OLD)
-            commit.settle(copy)
+            commit.recover(copy)
             found.append(complete_files(copy))
             assert not ended or found[-1] != NEW
         return fired.value, found

@@ -61,7 +61,7 @@ def owner(*steps):
 
 def reader(system):
     try:
-        return commit.settle(HERE)
+        return commit.recover(HERE)
     except (OSError, CheckpointError):
         return "error"
 

@@ -40,8 +40,8 @@ def _play(scene: "Scene", patched: bool) -> str:
             shims.without_gpu()
             return model.loaded_step(folder / "b")
 
-        patience = None if patched else _HANG_AFTER
-        played = Job(patched=patched, deadline=60, hang_after=patience, **scene.job).run(play)
+        hang_after = None if patched else _HANG_AFTER
+        played = Job(patched=patched, deadline=60, hang_after=hang_after, **scene.job).run(play)
         failures = [
             f"rank {rank} {'hangs' if each.kind == 'hung' else f'{each.kind} {each.value}'}"
             for rank, each in enumerate(played)

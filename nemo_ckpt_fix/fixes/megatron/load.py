@@ -69,7 +69,7 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if not dist.is_initialized() or (outer and str(outer.path) == str(path)):
         return whole.alone(once)
     group = _who_loads(given, wrapped)
-    return whole.together(once, group, calls.subgroups(strategy), lambda: plans.forget(strategy))
+    return whole.collective(once, group, calls.subgroups(strategy), lambda: plans.forget(strategy))
 
 
 def _check_common_state() -> None:
@@ -95,8 +95,8 @@ def _who_loads(given: dict[str, Any], load: Any) -> Any:
         torch_dist = _backend(given) == "torch_dist"
     else:
         torch_dist = isinstance(base, TorchDistLoadShardedStrategy)
-    plans_together = "no_dist" not in gates.words(TorchDistLoadShardedStrategy.load)
-    if given.get("verify_integrity") or (torch_dist and plans_together):
+    plans_collectively = "no_dist" not in gates.words(TorchDistLoadShardedStrategy.load)
+    if given.get("verify_integrity") or (torch_dist and plans_collectively):
         return None
     for wrapper in wrappers:
         if dist.get_world_size(group := getattr(wrapper, "parallelization_group", None)) > 1:

@@ -19,7 +19,7 @@ from ...distributed.lockstep import LockStep
 from ...distributed.turns import turn
 from ...patching import gates
 from ...transfer.job import Job
-from . import leaving, writer
+from . import shutdown, writer
 from .calls import own_errors
 
 _finalizing: list[Any] = []
@@ -75,7 +75,7 @@ def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> 
     finally:
         del queue._get_async_caller
     queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
-    leaving.watch(queue)
+    shutdown.watch(queue)
     if request.async_fn is writer.write:
         job.start()
     else:
@@ -110,11 +110,11 @@ def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any)
     if world is None or not (queue.async_calls or queue in _finalizing):
         return wrapped(*args, **kwargs)
     what, errors = "finalizing an async save", own_errors()
-    with turn(world, what, errors, leaving.patience()), _being_finalized(queue):
+    with turn(world, what, errors, shutdown.timeout()), _being_finalized(queue):
         if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
             return wrapped(*args, **kwargs)
         job = getattr(queue.async_calls[0].async_caller, "job", None)
-        step = LockStep(what, error=errors, patience=leaving.patience())
+        step = LockStep(what, error=errors, timeout=shutdown.timeout())
         with recording_failure("save_failed", job.folder if job else ""):
             return step.run(lambda _: wrapped(*args, **kwargs))
 

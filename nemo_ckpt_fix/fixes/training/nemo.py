@@ -34,7 +34,7 @@ def find_trainer_ckpt_path(wrapped: Any, instance: Any, args: Any, kwargs: Any) 
             or runs.unfinished_mark(step.path).exists()
         ):
             continue
-        if problem := resume.objection(step, defer=True):
+        if problem := resume.known_problem(step, defer=True):
             skipped.append((step, problem))
             continue
         load.watched.add(os.path.realpath(runs.weights(step.path)))

@@ -98,14 +98,14 @@ def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -
     resume = current()
     if resume is None:
         return wrapped(*args, **kwargs)
-    resume.together = True
+    resume.collective = True
     try:
         result = wrapped(*args, **kwargs)
     except SystemExit:  # From --exit-on-missing-checkpoint.
         resume.refuse_to_start_afresh()
         raise
     finally:
-        resume.together = False
+        resume.collective = False
     if result[0] is None:
         resume.refuse_to_start_afresh()
     return result

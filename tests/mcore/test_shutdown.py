@@ -9,7 +9,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from nemo_ckpt_fix.fixes.megatron import leaving
+from nemo_ckpt_fix.fixes.megatron import shutdown
 from rig import caught, faults, launch, mcore, run, values
 from rig.mcore import is_complete, on_stock, reload, state
 
@@ -68,7 +68,7 @@ def test_a_peer_that_is_gone_leaves_the_old_checkpoint(tmp_path, peer):
     mcore.write_checkpoint(tmp_path, 1)
 
     def leave(rank):
-        leaving._PATIENCE, leave.queue = 1, schedule(tmp_path)
+        shutdown._ARRIVAL_TIMEOUT, leave.queue = 1, schedule(tmp_path)
         if rank == 0:
             exit_as_a_spawned_rank_does(3)
         elif peer == "dead":
@@ -83,7 +83,7 @@ def test_exit_does_not_wait_for_a_thread_whose_peer_is_stuck(tmp_path):
     mcore.write_checkpoint(tmp_path, 1)
 
     def leave(rank):
-        leaving._PATIENCE, leave.queue = 1, schedule(tmp_path)
+        shutdown._ARRIVAL_TIMEOUT, leave.queue = 1, schedule(tmp_path)
         if rank == 0:
             polling = threading.Event()
             faults.on_collectives(lambda *_: polling.set())

@@ -19,15 +19,15 @@ from ...patching import gates
 from .. import catalog
 
 #: How long the other ranks get to arrive. After that it takes as long as the writing goes on.
-_PATIENCE = 20.0
+_ARRIVAL_TIMEOUT = 20.0
 
 _queues: "weakref.WeakSet[Any]" = weakref.WeakSet()
 #: A queue that closes itself when it is dropped needs no help to be remembered.
 _kept: list[Any] = []
 _watching_in = 0
 _gpu: int | None = None
-_patience: ContextVar[float | None] = ContextVar("patience", default=None)
-patience = _patience.get
+_timeout: ContextVar[float | None] = ContextVar("timeout", default=None)
+timeout = _timeout.get
 
 
 def gate(module: ModuleType) -> None:
@@ -61,7 +61,7 @@ def finish() -> None:
         return
     if rank() == 0:
         logger.info("the job is ending with a save in flight; finishing it")
-    token = _patience.set(_PATIENCE)
+    token = _timeout.set(_ARRIVAL_TIMEOUT)
     try:
         # In the order of their saves, which is the same on all ranks.
         for queue in sorted(busy, key=lambda each: _scheduled(each.async_calls)):
@@ -71,7 +71,7 @@ def finish() -> None:
         for queue in busy:
             _abandon(queue)
     finally:
-        _patience.reset(token)
+        _timeout.reset(token)
 
 
 def _scheduled(calls: Any) -> float:
