@@ -1,14 +1,17 @@
-"""Calls that may never return, such as those to a store whose host has stopped."""
+"""Threads for calls that may never return, such as those to storage that has stopped."""
 
+import math
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+P = TypeVar("P", bound="Pool")
 #: Unlike a Future, it has no lock for a signal's handler to find held.
 Outcome = SimpleQueue[Any]
 
@@ -58,27 +61,56 @@ def within(seconds: float, call: Callable[[], T]) -> T:
     return result
 
 
-@contextmanager
-def pool(size: int, name: str) -> Iterator[Callable[[Callable[[], object]], Outcome]]:
-    """Yields a function that submits a call. Unlike an executor, it never waits for a stuck one."""
-    calls: SimpleQueue[Any] = SimpleQueue()
+class Pool:
+    """Runs calls on threads. Unlike an executor it works at exit, and leaves a stuck one behind."""
 
-    def serve() -> None:
-        while call := calls.get():
-            deliver(*call)
+    def __init__(self, name: str, size: int, deadline: Callable[[], float] = lambda: math.inf):
+        self._deadline = deadline
+        self._calls: SimpleQueue[tuple[Outcome, Callable[[], object]] | None] = SimpleQueue()
+        self._outcomes: deque[Outcome] = deque()
+        # All before any work: on busy cores, starting a thread takes a millisecond.
+        self._size = sum(try_to_start(self._serve, name) is not None for _ in range(size))
 
-    def submit(call: Callable[[], object]) -> Outcome:
-        outcome = Outcome()
-        if started:
-            calls.put((outcome, call))
+    def _serve(self) -> None:
+        while task := self._calls.get():
+            deliver(*task)
+            del task  # It may hold memory that is wanted back.
+
+    def submit(self, call: Callable[[], object]) -> None:
+        self._outcomes.append(outcome := Outcome())
+        if self._size:
+            self._calls.put((outcome, call))
         else:
             deliver(outcome, call)
-        return outcome
 
-    try:
-        # All before any work: on busy cores, starting a thread takes a millisecond.
-        started = [thread for _ in range(size) if (thread := try_to_start(serve, name))]
-        yield submit
-    finally:
-        for _ in range(size):
-            calls.put(None)
+    @property
+    def pending(self) -> int:
+        """How many results have not been taken."""
+        return len(self._outcomes)
+
+    def next_result(self) -> Any:
+        """Wait for the oldest call. Raises its error, or Empty once the deadline has passed."""
+        return collect(self._outcomes.popleft(), self._deadline)
+
+    def results(self) -> list[Any]:
+        return [self.next_result() for _ in range(self.pending)]
+
+    def close(self) -> None:
+        """Let the threads end, once they have made the calls that they have been given."""
+        for _ in range(self._size):
+            self._calls.put(None)
+        self._size = 0
+
+    def __enter__(self: P) -> P:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def run_all(name: str, calls: Sequence[Callable[[], T]], size: int) -> list[T]:
+    """Make the calls on up to that many threads, and return their results."""
+    with Pool(name, min(size, len(calls))) as pool:
+        for call in calls:
+            pool.submit(call)
+        return pool.results()

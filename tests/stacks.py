@@ -79,10 +79,10 @@ def nemo(release, mcore, base="nemo"):
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
 PRODUCT = "tests/unit tests/adam tests/product"
-WITH_UNIT = "tests/unit tests/mcore tests/product/test_deadlines.py"
+WITH_UNIT = "tests/unit tests/dcp tests/mcore tests/product/test_deadlines.py"
 #: What differs most between releases. CI has time for the whole suite on only one.
 OLDER = "async destinations mpi no_process"
-NEWER = "future seal third_party values"
+NEWER = "formats future local seal third_party values"
 SHORT = {
     "0.8": OLDER,
     "0.11": f"{OLDER} shutdown third_party",
@@ -93,8 +93,9 @@ STACKS = {
     "0.11": Stack("0.11"),
     "0.16": Stack("0.16"),
     "0.16-product": Stack("0.16", tests=PRODUCT),
-    "0.19": Stack("0.19", extra=(NVRX_6,)),
+    "0.19": Stack("0.19", extra=(NVRX_6,), tests="tests/dcp tests/mcore"),
     "0.21": Stack("0.21", extra=(NVRX_7,)),
+    "0.21-dcp": Stack("0.21", extra=(NVRX_7,), tests="tests/dcp"),
     "0.7-py3.10": Stack("0.7", "torch2.3", (WRAPT_17,)),
     "0.8-py3.10": Stack("0.8", "torch2.3", (WRAPT_14,), f"{WITH_UNIT} tests/adam"),
     "0.9-py3.10": Stack("0.9", "torch2.3"),
@@ -111,7 +112,7 @@ STACKS = {
     "0.21-torch2.14": Stack("0.21", "torch2.14", (NVRX_7,), WITH_UNIT),
     "0.21-torch2.16": Stack("0.21", "torch2.16", (NVRX_7,), WITH_UNIT),
     "0.16-debian": Stack("0.16", "debian", tests=WITH_UNIT),
-    NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",)),
+    NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), "tests/dcp tests/mcore"),
     "newest-product": Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), PRODUCT),
     "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
     "swift": Stack("0.16", "swift", ("ms-swift==4.6.0",), "tests/real_swift"),
@@ -126,7 +127,7 @@ SHORTENED = {
     for name, files in SHORT.items()
 }
 GROUPS = {
-    "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short"],
+    "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short", "0.21-dcp"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     NEWEST: [NEWEST, "newest-product"],
     "platforms": ["platforms", "swift"],

@@ -1,11 +1,9 @@
 """What a save and a load have in common."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from .. import metrics
 from ..errors import CheckpointError
@@ -48,13 +46,3 @@ def recording_failure(kind: metrics.Kind, path: object) -> Iterator[None]:
     except CheckpointError as error:
         metrics.failed(kind, path, error)
         raise
-
-
-def is_remote(path: object) -> bool:
-    return "://" in str(path)
-
-
-def shown(path: Any) -> str:
-    return repr(
-        os.fspath(path) if isinstance(path, os.PathLike) and not is_remote(path) else str(path)
-    )

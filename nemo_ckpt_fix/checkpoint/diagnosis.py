@@ -1,12 +1,9 @@
 """Why a load failed. Only proof counts as damage, since only damage leads to another checkpoint."""
 
 import operator
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -15,36 +12,13 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
 from ..format.index import Entry
-from ..format.layout import MARKER
+from ..format.layout import INDEX, MARKER
 from ..stock_errors import combine
 from ..storage import small_files, verify
+from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..storage.runs import Step
-from ..storage.source import refresh
 from . import witnesses
-from .calls import is_remote, shown
-
-#: Upstream's words, and what they mean. None of these is damage.
-_ERROR_HINTS = {
-    r"(Missing key in checkpoint state_dict: |KeyError: )\S*_extra_state": (
-        "The model has an _extra_state that the checkpoint lacks, as after a change of Transformer"
-        " Engine's version or of the layer spec. To skip such keys, load with strict='log_all'"
-        " (--dist-ckpt-strictness log_all)."
-    ),
-    r"Weights only load failed": (
-        "From torch 2.6, torch.load refuses classes that it has not been told of. If you trust the"
-        " checkpoint, give the class to torch.serialization.add_safe_globals, or set"
-        " TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
-    ),
-    r"no attribute 'mcore_data'": (
-        "The index lacks Megatron's mcore_data, which torch 2.9 drops when megatron-core up to 0.14"
-        " saves. It describes flattened optimizer state: load without that (--no-load-optim)."
-    ),
-    r"(Missing key in checkpoint state_dict: |for key |KeyError: .?)(chained_\d+\.)?optimizer\.": (
-        "The optimizer state was saved in another layout: by another optimizer, sharding type or"
-        " parallel size. Resume with the settings of the save, or without it (--no-load-optim)."
-    ),
-}
 
 
 class Finding(NamedTuple):
@@ -58,27 +32,15 @@ class Finding(NamedTuple):
     save: str | None = None
 
 
-@dataclass
-class Evidence:
+class Evidence(NamedTuple):
     """What one rank met in its last attempt."""
 
-    damage: Finding | None = None
-    #: A file that it could not find, and a tensor in it.
-    missing: Problem | None = None
-    has_checked_common: bool = False
-    #: By folder.
-    indexes: dict[str, Report] = field(default_factory=dict)
-    #: By file and offset, each record's length and whether it has passed a check.
-    read: dict[tuple[str, int], tuple[int, bool]] = field(default_factory=dict)
-
-    def tally(self) -> tuple[int, int]:
-        """Count the bytes that were read, and those of them that were not checked."""
-        unchecked = (length for length, is_checked in self.read.values() if not is_checked)
-        return sum(length for length, _ in self.read.values()), sum(unchecked)
+    damage: Finding | None
+    missing: Finding | None
 
 
-def damaged(path: Any, problem: Problem) -> DamagedCheckpointError:
-    error = DamagedCheckpointError(f"{shown(path)} is damaged: {problem}")
+def damaged(path: object, problem: Problem) -> DamagedCheckpointError:
+    error = DamagedCheckpointError(f"{str(path)!r} is damaged: {problem}")
     error.path, (error.file, error.tensor, error.problem) = str(path), problem
     return error
 
@@ -95,37 +57,42 @@ def nothing_whole(skipped: Sequence[tuple[Step, Problem]], also: Sequence[type])
     return combine(text, (), [cause, *also])
 
 
-def explain(path: Any, evidence: Evidence, error: BaseException, group: Any) -> BaseException:
-    """The error to raise in place of one that all of the group's ranks have raised."""
+def explain(
+    path: object, folder: StoragePath, evidence: Evidence, error: BaseException, group: Any
+) -> BaseException | None:
+    """Return a better error than one that all of the group have raised, if any. A collective."""
     found = dissenter = None
-    if not isinstance(error, dist.DistBackendError) and not is_remote(path):
+    if not isinstance(error, dist.DistBackendError | TimeoutError):
         with suppress(CheckpointError):
-            found, dissenter = LockStep(f"examining {shown(path)}", group).run(
-                lambda attempt: _examine(Path(path), evidence, attempt)
+            found, dissenter = LockStep(f"examining {str(path)!r}", group).run(
+                lambda attempt: _examine(folder, evidence, attempt)
             )
-    if found and dissenter is None:
+    if found is None:
+        return None
+    if dissenter is None:
         text = f"rank {found.rank}: the checkpoint is damaged: {found.problem}"
         cause = damaged(path, found.problem)
-        return combine(f"loading {shown(path)} failed: {text}", (found.rank,), [cause, error])
-    if found:
-        text = (
-            f"{error}\nRank {dissenter} finds nothing wrong with {found.problem.file}, so it may be"
-            f" whole. The host of rank {found.rank} may have a stale cache, or be failing."
-        )
-        return combine(text, (found.rank,), [error])
-    for words, meaning in _ERROR_HINTS.items():
+        return combine(f"loading {str(path)!r} failed: {text}", (found.rank,), [cause, error])
+    text = (
+        f"{error}\nRank {dissenter} finds nothing wrong with {found.problem.file}, so it may be"
+        f" whole. The host of rank {found.rank} may have a stale cache, or be failing."
+    )
+    return combine(text, (found.rank,), [error])
+
+
+def with_hint(error: BaseException, hints: Mapping[str, str]) -> BaseException:
+    for words, meaning in hints.items():
         if re.search(words, str(error)):
             return combine(f"{error}\n{meaning}", getattr(error, "ranks", ()), [error])
     return error
 
 
 def _examine(
-    folder: Path, evidence: Evidence, attempt: Attempt
+    folder: StoragePath, evidence: Evidence, attempt: Attempt
 ) -> tuple[Finding | None, int | None]:
     """Return the first rank's finding, and a rank that does not share it. A collective."""
     rank = attempt.root.rank
-    own = evidence.damage, evidence.missing and Finding(rank, evidence.missing)
-    damage, missing = attempt.round("evidence", own, lambda a, b: (a[0] or b[0], a[1] or b[1]))
+    damage, missing = attempt.round("evidence", evidence, lambda a, b: (a[0] or b[0], a[1] or b[1]))
     found: Finding | None = damage or missing
     if found is None:
         problem = check_twice(folder, small_files.check).damage if attempt.root.index == 0 else None
@@ -137,9 +104,9 @@ def _examine(
     return found, witnesses.dissenter(attempt, found.rank, lambda: _sees(folder, found))
 
 
-def _sees(folder: Path, found: Finding) -> bool:
+def _sees(folder: StoragePath, found: Finding) -> bool:
     """Whether this rank finds that file damaged too, or has no such file."""
-    refresh(folder / found.problem.file)
+    (folder / found.problem.file).refresh()
     report = Report(folder)
     if found.record is None:
         small_files.check(report)
@@ -151,13 +118,14 @@ def _sees(folder: Path, found: Finding) -> bool:
     return report.damage is not None
 
 
-def _is_missing_for_all(folder: Path, name: str, attempt: Attempt) -> bool:
+def _is_missing_for_all(folder: StoragePath, name: str, attempt: Attempt) -> bool:
     """Storage that is unshared or unmounted also looks like absent files."""
     everyone = not dist.is_initialized() or attempt.root.size == dist.get_world_size()
     try:
-        names = os.listdir(folder)
-        # Without a marker, only the shards say that this is the checkpoint's own directory.
-        shared = MARKER in names if name != MARKER else verify.holds_a_save(folder, names)
+        names = folder.listdir()
+        # Without a small file, only the data says that this is the checkpoint's own directory.
+        shared = MARKER in names or INDEX in names
+        shared = shared or (name == MARKER and verify.holds_a_save(folder, names))
         absent = everyone and shared and name not in names
     except OSError:
         absent = False

@@ -1,12 +1,10 @@
 """A run that is resuming itself: which step it takes, when the newest is damaged."""
 
 import operator
-import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeVar
 
 from .. import log, metrics
@@ -14,11 +12,11 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
 from ..stock_errors import combine
-from ..storage import commit, notes, runs, trackers
+from ..storage import locate, notes, runs, trackers
+from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Problem
 from ..storage.runs import Step
-from ..storage.source import refresh
-from ..storage.stage import exists
+from ..storage.stage import recover
 from ..storage.trackers import Pointer
 from . import diagnosis, witnesses
 
@@ -28,14 +26,14 @@ NO_STEP = -1
 
 _current: ContextVar["Resume | None"] = ContextVar("resume", default=None)
 #: What this process has proved, for its clean-up to know.
-_damaged: dict[Path, tuple[Problem, object]] = {}
+_damaged: dict[StoragePath, tuple[Problem, object]] = {}
 
 
 def current() -> "Resume | None":
     return _current.get()
 
 
-def known_damage(step: Path) -> Problem | None:
+def known_damage(step: StoragePath) -> Problem | None:
     problem, files = _damaged.get(step, (None, None))
     return problem if problem and files == notes.identities(step, problem) else None
 
@@ -51,7 +49,7 @@ def report_fallback(skipped: Sequence[tuple[Step, Problem]], chosen: int, where:
     metrics.emit("fallback", where, step=chosen, steps_lost=lost, skipped=listed)
 
 
-def leave_note(folder: Path, problem: Problem) -> None:
+def leave_note(folder: StoragePath, problem: Problem) -> None:
     try:
         notes.write(folder, problem)
     except OSError as error:
@@ -61,12 +59,14 @@ def leave_note(folder: Path, problem: Problem) -> None:
 @dataclass
 class Resume:
     #: The directories that this job saves its steps in. Any other is a base that the user named.
-    own_runs: Collection[Path]
+    own_runs: Collection[StoragePath]
     error: Sequence[type] = ()
     #: Parts of a step without which the framework cannot resume.
     needed: tuple[str, ...] = ()
+    #: Finds the storage that the framework means by a path.
+    locate: Callable[[object], StoragePath] = locate
     #: The step that each run has answered with.
-    chosen: dict[Path, int] = field(default_factory=dict)
+    chosen: dict[StoragePath, int] = field(default_factory=dict)
     skipped: list[tuple[Step, Problem]] = field(default_factory=list)
     #: All ranks are known to be reading, so that even a read that needs no peer can tell them.
     collective: bool = False
@@ -98,8 +98,8 @@ class Resume:
 
     def _reject(self, error: DamagedCheckpointError) -> bool:
         """Whether there is another step to try."""
-        path = Path(error.path)
-        step = runs.step_at(_real(path.parent) / path.name)
+        path = self.locate(error.path)
+        step = runs.step_at(path.parent.resolve() / path.name)
         if step is None or self.chosen.get(step.path.parent) != step.number:
             return False
         if any(step.path == each.path for each, _ in self.skipped):
@@ -110,11 +110,11 @@ class Resume:
         return self.chosen[step.path.parent] != step.number
 
     def owns(self, run: str | None) -> bool:
-        return bool(run) and _real(Path(str(run))) in self.own_runs
+        return bool(run) and self.locate(run).resolve() in self.own_runs
 
     def step(self, run: str, ask: Callable[[], Pointer]) -> Pointer:
         """Return what to load from one of its own runs. `ask` is how the framework finds it."""
-        folder = _real(Path(run))
+        folder = self.locate(run).resolve()
         if folder not in self.chosen:
             pointer = self._in_lock_step(
                 f"reading the trackers of {run!r}", lambda a: _repair_trackers(folder, a)
@@ -129,7 +129,7 @@ class Resume:
             self._choose(folder, pointer.step)
         return Pointer(self.chosen[folder])
 
-    def _choose(self, run: Path, pointer: int) -> None:
+    def _choose(self, run: StoragePath, pointer: int) -> None:
         skipped, self.chosen[run] = self._in_lock_step(
             f"choosing a step of {str(run)!r}",
             lambda attempt: _newest_valid(run, pointer, self.needed, attempt),
@@ -162,17 +162,13 @@ class Resume:
             raise combine(text, (), self.error)
 
 
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def _repair_trackers(run: Path, attempt: Attempt) -> Pointer | None:
+def _repair_trackers(run: StoragePath, attempt: Attempt) -> Pointer | None:
     """Rewrite trackers that the framework could not read. Returns what they name, if any were."""
     pointer = None
     found = trackers.read(run) if attempt.root.index == 0 else []
     if not all(each.clean for each in found):
         for tracker in found:
-            refresh(tracker.path)
+            tracker.path.refresh()
         found = trackers.read(run)
     if unclean := [each for each in found if not each.clean]:
         pointer = trackers.pointer(found)
@@ -201,14 +197,14 @@ def known_problem(
     step: Step, needed: Collection[str] = (), *, stand_in: bool = False, defer: bool = False
 ) -> Problem | None:
     """What is known against a step without reading its data."""
-    commit.recover(runs.weights(step.path), defer=defer)
+    recover(runs.weights(step.path), defer=defer)
     absent = runs.missing_parts(step, in_place_of_another=stand_in) if needed else []
     lacking = (Problem(part, None, MISSING) for part in absent if part in needed)
     return known_damage(step.path) or runs.check_step(step, needed) or next(lacking, None)
 
 
 def _newest_valid(
-    run: Path, pointer: int, needed: tuple[str, ...], attempt: Attempt
+    run: StoragePath, pointer: int, needed: tuple[str, ...], attempt: Attempt
 ) -> tuple[list[tuple[Step, Problem]], int]:
     """The steps to skip, and the newest up to the pointer that has nothing against it yet."""
     skipped: list[tuple[Step, Problem]] = []
@@ -247,21 +243,21 @@ def _is_agreed(
 
     # Storage that is unshared or unmounted also looks like absent files.
     absent = [(step.path, problem.file) for step, problem in skipped if problem.is_absence]
-    is_gone = all(path.is_dir() and not os.path.lexists(path / name) for path, name in absent)
+    is_gone = all(path.is_dir() and name not in path.listdir() for path, name in absent)
     if not attempt.round("missing", is_gone, operator.and_):
         return False
     return witnesses.dissenter(attempt, attempt.root.ranks[0], sees_damage) is None
 
 
-def needed_for_a_restart(run: Path) -> set[int]:
+def needed_for_a_restart(run: StoragePath) -> set[int]:
     """Return the steps that clean-up has to keep. Storage's errors are raised.
 
     A checkpoint may go once a later one is whole, as far as can be known without reading data.
     Even a damaged one has to stay while the pointer names it: an absent step is no proof.
     """
-    run, last_whole = _real(run), None
+    run, last_whole = run.resolve(), None
     for step in runs.candidates(run):
-        if known_damage(step.path) or not exists(step.path) or not runs.looks_whole(step):
+        if known_damage(step.path) or not step.path.exists() or not runs.looks_whole(step):
             continue
         if runs.is_untouched(step):
             last_whole = step.number
@@ -270,5 +266,5 @@ def needed_for_a_restart(run: Path) -> set[int]:
             last_whole = step.number
     recent = [step for step in runs.steps(run) if step.number >= (last_whole or 0)]
     # Of a format that we do not know, no step would ever count as whole. That is left to upstream.
-    kept = {step.number for step in recent if exists(step.path) and runs.has_weights(step)}
+    kept = {step.number for step in recent if step.path.exists() and runs.has_weights(step)}
     return kept | {each.pointer.step for each in trackers.read(run) if each.pointer}

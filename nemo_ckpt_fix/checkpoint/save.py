@@ -1,123 +1,281 @@
-"""A call to save: its transactions, one for each attempt, and the record of the one that lasts."""
+"""A save in any format, from top to bottom.
 
+    begin      all ranks   "save"        every rank has arrived
+               leader                    claims the destination, and revokes other jobs' claims
+               leader      "claimed"     tells each rank the tag, and what dead saves have left
+    plan       all ranks   upstream's    which also drafts the common state, on the leader
+    write      all ranks   "planned"     the size of the whole; no rank has written before this
+               all ranks   "writing"     polled until every job has ended, or one has failed
+               all ranks   "written"     every data file is on storage
+    index      leader      upstream's    drafts the index and the marker
+    seal       all ranks   "files"       sizes and CRCs, to the leader (sealing.py)
+               all ranks   "tally"       bytes written, and whether anything was saved at all
+    commit     leader                    switches the small files (storage/commit.py)
+               leader      "committed"   tells each rank which of the old files to delete
+    clean up   all ranks   "cleaned"     they are gone, and the leader removes the stage
+
+An async save returns after "planned", and finalize() takes it up with the round "superseded". A
+failure in any round reaches every rank, which then delete what this save wrote, and retry or raise.
+"""
+
+import operator
+import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .. import metrics, settings
+from ..distributed import collectives
 from ..distributed.attempt import Attempt
+from ..distributed.attempt import current as current_attempt
+from ..distributed.channel import add_up
 from ..distributed.lockstep import LockStep
-from ..errors import PatchError
-from ..log import logger, warn_once
-from ..storage.sealing import Opener
-from . import writers
-from .calls import collector_paused, recording_failure, shown
+from ..errors import NotRetryable, Unknown
+from ..format import layout
+from ..format.layout import INDEX, DataName
+from ..log import logger, rank, warn_once
+from ..storage import commit
+from ..storage.commit import Commit, Garbage
+from ..storage.stage import recover
+from ..transfer import gpu
+from ..transfer.job import Job, Written
+from . import sealing
+from .calls import collector_paused, recording_failure
 from .lineage import HISTORY
-from .transaction import State, Transaction
+from .transaction import Request, State, Transaction, current
 
 T = TypeVar("T")
 
 
 @dataclass
 class Save:
-    path: Any
-    blocking: bool
-    #: Why it cannot be staged, or "".
-    unstaged: str = ""
-    #: Opens a file of the destination, if that is on remote storage.
-    open_remote: Opener | None = None
-    always_stage: bool = False
-    #: What the names of some shards begin with.
-    hint: str = ""
+    """A call to save: its transactions, one for each attempt, and the record of the last."""
+
+    request: Request
+    #: As the caller gave it, for messages and events.
+    path: object
+    #: None for the world.
+    group: Any = None
     #: Smaller groups on which upstream also makes collectives.
     subgroups: Iterable[Any] = ()
     #: Makes upstream forget what it cached in an attempt that failed.
     reset: Callable[[], object] = lambda: None
     error: Sequence[type] = ()
+    #: Why upstream has to write in place, as on stock, or "".
+    unsupported_reason: str = ""
     transaction: Transaction = field(init=False)
 
     def __post_init__(self) -> None:
-        self.transaction = self._new_transaction()
-        self._what = f"saving {shown(self.path)}"
+        self._what = f"saving {str(self.path)!r}"
         self._lineage = HISTORY.next_save()
         self._began = time.monotonic()
-        self._pause, self._retries, self._transport = 0.0, 0, ""
-
-    def _new_transaction(self) -> Transaction:
-        return Transaction(self.path, blocking=self.blocking, open_remote=self.open_remote)
+        self._pause, self._bytes, self._retries, self._transport = 0.0, 0, 0, ""
+        self._id, self._index, self._size = "", 0, 1
+        self.transaction = Transaction(self.request)
 
     def run(self, upstream: Callable[[Transaction, Attempt], T]) -> T:
         """`upstream` plans and, if the save is blocking, writes. If not, finalize() ends it."""
 
         def body(attempt: Attempt) -> T:
             self._retries = attempt.number
-            transaction = self.transaction = self._new_transaction()
-            with transaction.entered():
-                self._begin(attempt)
+            transaction = self._begin(attempt)
+            with self._entered():
                 # Before upstream's first look at a tensor: it copies and pickles some as it plans.
-                writers.wait_for_gpus()
+                if not self.request.in_background:
+                    gpu.wait_for_all()
                 result = upstream(transaction, attempt)
                 for callback in transaction.once_planned:
                     callback()
-                transaction.flush()
-                if self.blocking or result is None:
-                    transaction.commit(attempt, self._lineage)
+                if self.request.blocking or result is None:
+                    self._commit(attempt)
                 else:
-                    transaction.detach(attempt)
+                    _announce(transaction.job, attempt)
+                    transaction.advance_to(State.WRITING)
             return result
 
         return self._in_lock_step(body, subgroups=self.subgroups, retry=True)
 
-    def _begin(self, attempt: Attempt) -> None:
-        if obstacle := self.unstaged:
-            attempt.round("save")
-        else:
-            obstacle = self.transaction.begin(
-                attempt, always_stage=self.always_stage, hint=self.hint
+    def _begin(self, attempt: Attempt) -> Transaction:
+        self._index, self._size = attempt.root.index, attempt.root.size
+        if attempt.number:
+            self.transaction = Transaction(self.request)
+        transaction, folder = self.transaction, self.transaction.destination
+        # This rank's disk may be its own, and hold a checkpoint that the leader cannot see.
+        stock_name = folder / DataName("", self._index, "").numbered(0)
+        is_taken = attempt.round("save", not folder.creates_exclusively or stock_name.exists(), max)
+        answer = None
+        if self._index == self.request.leader:
+            answer = self._claim(may_use_stock_names=not is_taken)
+        garbage, transaction.tag, self.unsupported_reason = attempt.round(
+            "claimed", answer, split=lambda whole, ranks: (self._share(whole[0], ranks), *whole[1:])
+        )
+        self._delete(garbage)
+        if self.unsupported_reason:
+            attempt.retry = False  # What an attempt wrote cannot be told from what was there.
+        return transaction
+
+    def _claim(self, *, may_use_stock_names: bool) -> tuple[Garbage, str, str]:
+        """Return what dead saves have left, the tag, and why there is no claim. On the leader."""
+        transaction, reason = self.transaction, self.unsupported_reason
+        if not reason:
+            if not self.request.has_marker:  # Megatron's callers make it themselves.
+                transaction.destination.mkdir(parents=True)
+            self._check_free()
+            self._id = uuid.uuid4().hex
+            own = transaction.commit = Commit(transaction.destination, self._id, self.request.hint)
+            try:
+                garbage = own.begin(self._in_flight(), may_use_stock_names=may_use_stock_names)
+                return garbage, own.tag, ""
+            except Unknown as unknown:
+                transaction.commit, reason = None, str(unknown)
+        warn_once(
+            "%r: saving as stock does, without a commit or retries: %s. A save that fails or is"
+            " killed there can damage the checkpoint that it replaces", str(self.path), reason,
+        )  # fmt: skip
+        return Garbage(), "", reason
+
+    def _check_free(self) -> None:
+        place, others = self.transaction.destination, self.transaction.others()
+        if any(each.is_running and each.state is State.WRITTEN for each in others):
+            raise FileExistsError(
+                f"this save has interrupted the commit of another in {str(place)!r}; give it a"
+                " directory of its own"
             )
-            if obstacle and settings.current().strict:
-                raise PatchError(
-                    "NEMO_CKPT_FIX_STRICT is set, and the destination is not one directory that"
-                    f" all ranks share: {obstacle}"
-                )
-        if not obstacle:
+        if settings.current().overwrite:
             return
-        attempt.retry = False  # What an attempt wrote cannot be told from what was there.
-        attempt.round("unstaged")
-        if attempt.root.index == 0:
-            warn_once(
-                "%s: saving as stock does, without staging or retries: %s. A save that fails or is"
-                " killed there can damage the checkpoint that it replaces",
-                shown(self.path),
-                obstacle,
+        if others or (recover(place) if self.request.has_marker else (place / INDEX).exists()):
+            raise FileExistsError(
+                f"{str(place)!r} already holds a checkpoint, and NEMO_CKPT_FIX_OVERWRITE forbids"
+                " replacing it"
             )
 
-    def finalize(self, finalizers: Iterable[Callable[[], object]]) -> None:
-        """`finalizers` are upstream's, which write the index and the marker."""
+    def _in_flight(self) -> list[str]:
+        return [each.commit.stage.name for each in self.transaction.others() if each.commit]
+
+    def finalize(self, finalizers: Sequence[Callable[[], object]]) -> None:
+        """End an async save. `finalizers` are upstream's, which write the index and the marker."""
         transaction = self.transaction
 
         def write_index(attempt: Attempt) -> None:
+            attempt.shares_objects = True
             self._retries += attempt.number > 0
             for finalizer in finalizers:
                 finalizer()
-            transaction.flush()
 
         def body(attempt: Attempt) -> None:
-            with transaction.entered():
-                transaction.rejoin(attempt)
-                if transaction.state is State.SUPERSEDED:
-                    attempt.round("stopped")
-                    transaction.clean_up()
-                    if attempt.root.index == 0:
+            with self._entered():
+                if attempt.round("superseded", transaction.state is State.SUPERSEDED, max):
+                    self._give_up(attempt)
+                    if rank() == 0:
                         logger.info("%s: a later save has already replaced it", self._what)
-                else:
-                    LockStep(self._what, retry=True, error=self.error, path=self.path).run(
-                        write_index
-                    )
-                    transaction.commit(attempt, self._lineage)
+                    return
+                confirm(transaction.job, attempt)
+                transaction.move(State.WRITTEN)
+                step = LockStep(
+                    self._what, self.group, retry=True, error=self.error, path=self.path
+                )
+                step.run(write_index)
+                self._commit(attempt)
 
         self._in_lock_step(body)
+
+    def _commit(self, attempt: Attempt) -> None:
+        transaction, job = self.transaction, self.transaction.job
+        transaction.advance_to(State.WRITTEN)
+        if self.unsupported_reason:
+            transaction.move(State.COMMITTED)
+            return
+        files, _, rewrites = job.result() if job else Written(None, [])
+        own = sum(file.size for file in files or ()), rewrites, bool(job or transaction.drafts)
+        self._bytes, rewrites, has_saved = attempt.round("tally", own, add_up)
+        self._retries += rewrites
+        if not has_saved:  # Another tool's wrapper has skipped the save, or made it elsewhere.
+            self._give_up(attempt)
+            return
+        files = sealing.gather(transaction, files, attempt)
+        old = None
+        if leader := transaction.commit:
+            retire = sealing.stage(transaction, files, self._id, attempt.root.size, self._lineage)
+            names = [file.name for file in files or ()]
+            if transaction.once_sealed:
+                transaction.once_sealed(names)
+            old = Garbage(() if files is None else leader.old_files(names, self._in_flight()))
+            try:
+                leader.switch(retire, self._mark_committed)
+            except Exception as error:
+                raise NotRetryable from error
+        old = attempt.round("committed", old, split=self._share)
+        if not leader:
+            self._mark_committed()
+        self._delete(old)
+        attempt.round("cleaned")
+        if leader:
+            with self._only_warning():
+                commit.delete(transaction.destination, layout.LEFTOVERS)
+                leader.end()
+
+    def _mark_committed(self) -> None:
+        self.transaction.move(State.COMMITTED)
+        for other in self.transaction.others():
+            if other.number < self.transaction.number and not other.is_running:
+                other.end(State.SUPERSEDED)
+
+    def _give_up(self, attempt: Attempt) -> None:
+        """End a save that has not failed, but has nothing to commit. A collective."""
+        self.transaction.end(State.SUPERSEDED)
+        result = attempt.round("stopped")
+        for step in self._clean_ups():
+            own = None
+            with self._only_warning():
+                own = step(result)
+            result = attempt.round("cleaned", own)
+
+    def _clean_ups(self) -> list[Callable[[Any], object]]:
+        """List the steps that delete what was not committed, once every rank has stopped."""
+
+        def abort(_: None) -> Garbage | None:
+            return self.transaction.commit.abort() if self.transaction.commit else None
+
+        def delete(garbage: Garbage | None) -> bool | None:
+            self._delete(garbage or Garbage())
+            return garbage and True
+
+        def end(is_aborted: bool | None) -> None:
+            if is_aborted and self.transaction.commit:
+                self.transaction.commit.end()
+
+        return [abort, delete, end]
+
+    def _share(self, garbage: Garbage, ranks: range) -> Garbage:
+        """Pick the files that these ranks have to delete: their own, on whichever disk."""
+        files = [name for name in garbage.files if layout.writer_of(name) % self._size in ranks]
+        return garbage._replace(files=files)
+
+    def _delete(self, garbage: Garbage) -> None:
+        folder = self.transaction.destination
+        own = self._share(garbage, range(self._index, self._index + 1))
+        with self._only_warning():
+            commit.delete(folder, own.files)
+            if not own.files and self._index != self.request.leader:
+                commit.delete_unlisted(folder, self._index, own.tags, self.request.hint)
+
+    @contextmanager
+    def _only_warning(self) -> Iterator[None]:
+        """A file that cannot be deleted harms no checkpoint."""
+        try:
+            yield
+        except OSError as error:
+            logger.warning("rank %d: %s: cannot clean up: %s", rank(), self._what, error)
+
+    @contextmanager
+    def _entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self.unsupported_reason:
+                stack.enter_context(self.transaction.entered())
+            yield
 
     def _in_lock_step(self, body: Callable[[Attempt], T], **options: Any) -> T:
         def noting_transport(attempt: Attempt) -> T:
@@ -125,23 +283,89 @@ class Save:
             return body(attempt)
 
         def roll_back() -> None:
-            self.transaction.abort()
+            self.transaction.end(State.ABORTED)
             self.reset()
 
         began = time.monotonic()
-        with collector_paused(), recording_failure("save_failed", self.path):
+        with ExitStack() as stack:
+            stack.enter_context(recording_failure("save_failed", self.path))
+            if not self.request.in_background:
+                stack.enter_context(collector_paused())
             # Rank 0 goes on to move or delete files, and must have no head start on its peers.
             result = LockStep(
-                self._what, rollback=roll_back, clean_up=lambda: self.transaction.clean_up(),
+                self._what, self.group, rollback=roll_back, clean_ups=self._clean_ups(),
                 error=self.error, path=self.path, leader_last=True, **options,
             ).run(noting_transport)  # fmt: skip
-        now, transaction = time.monotonic(), self.transaction
-        self._pause += now - began
-        if transaction.state is State.COMMITTED:
+        now = time.monotonic()
+        self._pause += 0 if self.request.in_background else now - began
+        if self.transaction.state is State.COMMITTED:
             metrics.publish(
                 metrics.SaveRecord(
-                    str(self.path), transaction.bytes, self._pause, now - self._began,
-                    self._retries + transaction.rewrites, self._transport,
+                    str(self.path), self._bytes, self._pause, now - self._began, self._retries,
+                    self._transport,
                 )
             )  # fmt: skip
         return result
+
+
+def write(job: Job) -> None:
+    """Run a job and wait for it. It is a request's async_fn, so any thread or process may."""
+    attempt, transaction = current_attempt(), current()
+    if attempt is None:
+        job.start()
+        job.finish()
+        return
+    # With cached plans, nothing else keeps a rank from writing while the leader still checks.
+    _announce(job, attempt)
+    if transaction is None or not transaction.awaits(job):
+        job.start()
+        confirm(job, attempt)
+        return
+    transaction.move(State.WRITING)
+    with ExitStack() as stack:
+        if transaction.request.in_background:
+            stack.enter_context(collectives.restored())
+        else:
+            gpu.wait_for_all()  # Planning may have queued copies of its own.
+        job.start()
+        confirm(job, attempt)
+    transaction.move(State.WRITTEN)
+
+
+def _announce(job: Job | None, attempt: Attempt) -> None:
+    """Warn if the save looks too large: file systems compress, and some make their figures up."""
+    size = attempt.round("planned", job.size if job else 0, operator.add)
+    if job and attempt.root.index == 0:
+        with suppress(OSError):
+            if size > (disk := shutil.disk_usage(job.folder.path)).free and disk.total:
+                logger.warning(
+                    "this save needs %.2f GB, but only %.2f GB is free in %r",
+                    size / 1e9, disk.free / 1e9, job.folder.path,
+                )  # fmt: skip
+
+
+def all_ended(job: Job | None, attempt: Attempt, *, blocking: bool) -> bool:
+    """Whether every rank has finished writing, or any has failed. A collective.
+
+    Short rounds keep a slow writer from looking like a missing rank.
+    """
+    while True:
+        if job:
+            job.wait(min(0.5, attempt.root.timeout / 8) if blocking else 0, attempt.root.timeout)
+        own = (job.running, job.failed, job.written, job.size) if job else (0, 0, 0, 0)
+        # A rank that is exiting waits, and may meet peers that only meant to poll.
+        blocking, running, failed, written, size = attempt.round(
+            "writing", (blocking, *own), add_up
+        )
+        if job:
+            job.progress.log(written, size)
+        if failed or not running or not blocking:
+            return bool(failed or not running)
+
+
+def confirm(job: Job | None, attempt: Attempt) -> None:
+    """Return once every rank's files are on storage. A collective."""
+    all_ended(job, attempt, blocking=True)
+    if job and not job.running:
+        job.result()
+    attempt.round("written")

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 from .. import settings
 from ..fixes import catalog
 from ..settings import MIB
-from ..storage import durable
+from ..storage import locate
 from ..version import __version__
 from . import patches_directory
 
@@ -137,9 +137,10 @@ def _storage(check: str, folder: Path) -> Finding:
     folder = next(each for each in (wanted, *wanted.parents) if os.path.lexists(each))
     try:
         with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder) as scratch:
-            durable.write(Path(scratch, "a"), lambda stream: stream.write(bytes(4096)))
-            os.replace(Path(scratch, "a"), Path(scratch, "b"))
-            durable.sync(scratch)
+            probe = locate(scratch)
+            (probe / "a").write(bytes(4096))
+            (probe / "a").move(probe / "b")
+            probe.sync()
         free = shutil.disk_usage(folder).free
     except OSError as error:
         return Finding(check, "FAIL", f"cannot write in {str(folder)!r}: {error.strerror}")

@@ -4,23 +4,21 @@ import argparse
 import json
 import os
 import sys
-from pathlib import Path
 
 from ..storage import runs, trackers
+from ..storage.paths import StoragePath
 from ..storage.report import MISSING
 from ..storage.runs import Step
-from .verify import check
+from .verify import check, path_of
 
 
 class _NoAnswer(Exception):
     pass
 
 
-def _run_in(given: str) -> Path:
+def _run_in(given: str) -> StoragePath:
     """NeMo's experiment directory has the steps one level down."""
-    if "://" in given:
-        raise _NoAnswer("remote storage cannot be checked; copy the run or mount it")
-    run = Path(given).expanduser()
+    run = path_of(given)
     if not runs.steps(run) and (run / "checkpoints").is_dir():
         run /= "checkpoints"
     if not runs.steps(run):
@@ -28,7 +26,7 @@ def _run_in(given: str) -> Path:
     return run
 
 
-def _newest_whole(run: Path, quick: bool, skipped: list[dict[str, str]]) -> Step:
+def _newest_whole(run: StoragePath, quick: bool, skipped: list[dict[str, str]]) -> Step:
     for step in runs.candidates(run):
         report = runs.examine(step, check, quick)
         for part in runs.missing_parts(step, in_place_of_another=bool(skipped)):
@@ -49,7 +47,7 @@ def _newest_whole(run: Path, quick: bool, skipped: list[dict[str, str]]) -> Step
     raise _NoAnswer("no step up to the run's pointer is whole")
 
 
-def _repair(run: Path, step: Step) -> None:
+def _repair(run: StoragePath, step: Step) -> None:
     if step.framework.pointer != "tracker":
         if step != runs.candidates(run)[0]:
             print("nemo-ckpt-fix: this run has no tracker; pass the path on", file=sys.stderr)
@@ -78,5 +76,7 @@ def run(options: argparse.Namespace) -> bool:
         named = {"path": step and str(step.path), "step": step and step.number}
         print(json.dumps({"ok": step is not None, **named, "skipped": skipped, "error": why}))
     elif step:
-        sys.stdout.buffer.write(os.fsencode(step.path) + b"\n")  # A path need not be valid text.
+        sys.stdout.buffer.write(
+            os.fsencode(str(step.path)) + b"\n"
+        )  # A path need not be valid text.
     return step is not None

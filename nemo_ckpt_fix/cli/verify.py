@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..format.layout import MARKER
-from ..storage import runs
+from ..storage import locate, runs
+from ..storage.paths import StoragePath
 from ..storage.report import Report
 from ..storage.verify import verify
 
@@ -21,22 +22,32 @@ _SHOWN_PROBLEMS = 10
 _LABELS = {"whole": "ok", "damaged": "BAD", "unknown": "UNKNOWN"}
 
 
-def _whole_of(path: Path) -> Path:
+def path_of(given: str) -> StoragePath:
+    """Find what a path on the command line names. Raises OSError if nothing can."""
+    try:
+        return locate(os.path.expanduser(given), through_client="://" in given)
+    except ImportError:
+        raise OSError("remote storage needs the package multi-storage-client") from None
+    except (ValueError, RuntimeError) as error:
+        raise OSError(f"multi-storage-client cannot open it: {error}") from None
+
+
+def _whole_of(path: StoragePath) -> StoragePath:
     """The step that a checkpoint is a part of, or else itself."""
     step = runs.step_of(path)
-    return step.path if step else Path(os.path.abspath(path))
+    return step.path if step else path.absolute()
 
 
-def _age(path: Path) -> tuple[int, float]:
+def _age(path: StoragePath) -> tuple[int, float]:
     """By training step where the name has one, since a copy changes every time stamp."""
     named = _whole_of(path)
     step = _STEP.search((named.parent if named.name == "weights" else named).name)
     marker = path / MARKER
-    return int(step[1]) if step else -1, (marker if marker.exists() else path).stat().st_mtime
+    return int(step[1]) if step else -1, (marker if marker.exists() else path).stat().mtime_ns
 
 
 class _Progress:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: StoragePath) -> None:
         self._path, self._shown_at = path, time.monotonic()
         self._live = sys.stderr.isatty()
 
@@ -51,21 +62,21 @@ class _Progress:
             print("\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def check(path: Path, quick: bool) -> Report:
+def check(path: StoragePath, quick: bool) -> Report:
     progress = _Progress(path)
     report = verify(path, quick=quick, progress=progress)
     progress.clear()
     return report
 
 
-def _check_step(given: Path, parts: list[Path], quick: bool) -> list[Report]:
+def _check_step(given: StoragePath, parts: list[StoragePath], quick: bool) -> list[Report]:
     """What is wrong with the step's other parts goes to the first of its checkpoints."""
     reports = [check(path, quick) for path in parts]
     whole = _whole_of(parts[0])
     named = whole.parent if whole.name == "weights" else whole
     step = runs.step_at(whole)
     # Someone who names one part of a step asks about that part.
-    if step and whole.is_relative_to(os.path.abspath(given)):
+    if step and _is_under(whole, given.absolute()):
         runs.other_parts(step, reports[0], quick)
     else:
         runs.check_mark(named, reports[0])
@@ -76,7 +87,14 @@ def _good(reports: list[Report]) -> str | None:
     """What to resume from, if all of a step is good."""
     if not all(report.ok for report in reports):
         return None
-    return os.path.commonpath([report.path for report in reports])
+    common = reports[0].path
+    while not all(_is_under(report.path, common) for report in reports):
+        common = common.parent
+    return str(common)
+
+
+def _is_under(path: StoragePath, folder: StoragePath) -> bool:
+    return Path(path.path).is_relative_to(folder.path)
 
 
 def _show(report: Report, quick: bool) -> None:
@@ -105,16 +123,15 @@ def _as_json(report: Report) -> dict[str, object]:
 
 
 def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
-    error, root = None, Path(given).expanduser()
+    error, root, found = None, locate(given), []
     try:
+        root = path_of(given)
         found = sorted(runs.checkpoints(root, _MAX_DEPTH, set()), key=_age)
     except OSError as problem:
-        found, error = [], f"{problem.strerror}: {problem.filename}"
-    if "://" in given:
-        error = "remote storage cannot be verified; copy the checkpoint or mount it"
-    elif not found and not error:
-        error = "this is not a Megatron distributed checkpoint, and holds none"
-    steps: dict[Path, list[Path]] = {}
+        error = f"{problem.strerror}: {problem.filename}" if problem.filename else str(problem)
+    if not found and not error:
+        error = "this is not a distributed checkpoint, and holds none"
+    steps: dict[StoragePath, list[StoragePath]] = {}
     for path in found:
         steps.setdefault(_whole_of(path), []).append(path)
     reports, newest = [], None

@@ -1,9 +1,9 @@
 """One attempt at a call that all ranks make together, and the rounds that it is made of."""
 
+import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from ..log import logger
+from ..threads import Pool
 from . import headroom
 from .channel import Channel, Merge, Split, whichever
 from .failures import FailureReport, InsideCollective
@@ -34,6 +35,8 @@ class Attempt:
         self.root = root
         #: Whether another attempt may follow a transient error. All ranks change it together.
         self.retry = retry
+        #: Upstream is known not to mind if a gather gives a rank its own object, and no copy.
+        self.shares_objects = False
         #: 0 for the first try.
         self.number = number
         outer = current()
@@ -108,12 +111,12 @@ class Attempt:
         untold = [each for each in set(self.channels.values()) if each is not self._received_on]
         sides = [each for each in untold if each is not self.root]
         verdict: FailureReport | None = self.report
-        with ThreadPoolExecutor(len(sides) + 1, "ckpt-propagate") as pool:
-            told = [pool.submit(side.exchange, "", report=outgoing) for side in sides]
+        with Pool("propagate", len(sides)) as pool:
+            for side in sides:
+                pool.submit(functools.partial(side.exchange, "", report=outgoing))
             if self.root in untold:
                 _, verdict = self.root.exchange("", report=outgoing)
-            for each in told:
-                each.result()
+            pool.results()
         assert verdict is not None
         return verdict
 

@@ -60,11 +60,13 @@ def _gather(round_: Round, channel: Channel, own: bytes, root: int | None) -> li
 
 
 def _gather_objects(round_: Round, channel: Channel, own: Any, root: int | None, out: Any) -> None:
-    needed_elsewhere = channel.size > 1 and root != channel.index
-    parts = _gather(round_, channel, pickle.dumps(own) if needed_elsewhere else b"", root)
+    attempt = current()
+    is_copied = attempt is None or not attempt.shares_objects
+    is_pickled = is_copied or (channel.size > 1 and root != channel.index)
+    parts = _gather(round_, channel, pickle.dumps(own) if is_pickled else b"", root)
     if root in (None, channel.index):
         for index, part in enumerate(parts):
-            out[index] = own if index == channel.index else pickle.loads(part)
+            out[index] = pickle.loads(part) if is_copied or index != channel.index else own
 
 
 def barrier(
@@ -254,23 +256,37 @@ _users = 0
 _wrappers: dict[str, Any] = {}
 
 
-@contextmanager
-def redirected() -> Iterator[None]:
+def _count_users(change: int) -> None:
     global _users
     with _lock:
-        _users += 1
+        _users += change
         for describe in _REDIRECTED:
-            if (name := describe.__name__) not in _wrappers:
+            name = describe.__name__
+            if _users and name not in _wrappers:
                 wrapper = wrapt.FunctionWrapper(getattr(dist, name), partial(_redirect, describe))
                 setattr(dist, name, wrapper)
                 _wrappers[name] = wrapper
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            while _wrappers and not _users:
-                name, wrapper = _wrappers.popitem()
+            elif not _users and name in _wrappers:
+                wrapper = _wrappers.pop(name)
                 # Under another tool's wrapper ours has to stay, and passes every call through.
                 if getattr(dist, name) is wrapper:
                     setattr(dist, name, wrapper.__wrapped__)
+
+
+@contextmanager
+def redirected() -> Iterator[None]:
+    _count_users(1)
+    try:
+        yield
+    finally:
+        _count_users(-1)
+
+
+@contextmanager
+def restored() -> Iterator[None]:
+    """Put torch's functions back within an attempt: torch.compile knows them by identity."""
+    _count_users(-1)
+    try:
+        yield
+    finally:
+        _count_users(1)

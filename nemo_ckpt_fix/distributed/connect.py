@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from .. import log, settings
+from ..progress import DEFAULT_TIMEOUT
 from ..threads import within
 from ..version import __version__
 from . import network
@@ -24,8 +25,6 @@ from .generation import BRIEFLY, Generation, Verdict
 from .links import GlooLink
 from .monitor import name_ranks
 
-#: The longest of torch's defaults.
-_DEFAULT_TIMEOUT = 1800.0
 #: All ranks have arrived when gloo connects, so only an unreachable address takes this long.
 _CONNECT_TIMEOUT = 8.0
 
@@ -37,7 +36,7 @@ Census = dict[tuple[str, str, bool], list[int]]
 
 def alone(timeout: float | None = None) -> Channel:
     """A channel of this rank only. Its rounds send nothing."""
-    rank, timeout = log.rank(), timeout or settings.current().timeout or _DEFAULT_TIMEOUT
+    rank, timeout = log.rank(), timeout or settings.current().timeout or DEFAULT_TIMEOUT
     return Channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
 
 
@@ -116,7 +115,7 @@ def timeout_of(group: Any) -> float:
     for device in getattr(group, "_device_types", ()):
         with suppress(AttributeError, RuntimeError):
             found.append(group._get_backend(device).options._timeout.total_seconds())
-    return float(max(found, default=_DEFAULT_TIMEOUT))
+    return float(max(found, default=DEFAULT_TIMEOUT))
 
 
 def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:

@@ -1,5 +1,6 @@
 """Runs a call on all ranks so that they all succeed, all retry or all raise."""
 
+import functools
 import gc
 import time
 import traceback
@@ -11,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from .. import metrics, settings
+from .. import metrics, progress, settings
 from ..log import logger, rank
 from ..stock_errors import Combined, combine
 from . import collectives, connect
@@ -37,8 +38,9 @@ class LockStep:
     retry: bool = False
     #: Puts this rank back as it was. Runs after every failed attempt.
     rollback: Callable[[], object] | None = None
-    #: Runs once every rank has rolled back, unless contact is lost.
-    clean_up: Callable[[], object] | None = None
+    #: Run in turn once all ranks have rolled back, unless contact is lost. Each waits for the one
+    #: before it on all ranks, and is given what that returned on the first rank that gave any.
+    clean_ups: Sequence[Callable[[Any], object]] = ()
     #: Classes that every error of this call has, besides CheckpointError and stock's.
     error: Sequence[type] = ()
     #: For the record of a retry.
@@ -98,6 +100,7 @@ class LockStep:
             return outer.channels[group]
         root = connect.channel_of(group, self.timeout)
         root.call = self.what
+        progress.set_timeout(root.later_timeout or root.timeout)
         return root
 
     def _try(self, body: Callable[[Attempt], T], attempt: Attempt, stack: ExitStack) -> T:
@@ -122,18 +125,21 @@ class LockStep:
             # The rank that failed never entered this call, and joins no further round of it.
             attempt.outer.record(report, attempt.root)
             raise Aborted
-        if self.clean_up:
-            attempt.root.exchange("rolled back")
-            self._run_quietly(self.clean_up)
-            attempt.root.exchange("cleaned up")
+        if self.clean_ups:
+            result, _ = attempt.root.exchange("rolled back")
+            for step in self.clean_ups:
+                own = self._run_quietly(functools.partial(step, result))
+                result, _ = attempt.root.exchange("cleaned up", own)
 
-    def _run_quietly(self, step: Callable[[], object] | None) -> None:
+    def _run_quietly(self, step: Callable[[], object] | None) -> object:
         """Peers wait for our next round, and the caller for the error that began all this."""
         try:
-            if step:
-                step()
-        except Exception:
-            logger.exception("rank %d: %s failed, and so did cleaning up", rank(), self.what)
+            return step() if step else None
+        except Exception as error:
+            logger.warning(
+                "rank %d: %s failed, and so did cleaning up: %r", rank(), self.what, error
+            )
+            return None
 
     def _hang_up(self, attempt: Attempt | None, error: BaseException) -> None:
         if attempt:

@@ -75,9 +75,8 @@ class Gather:
             # The last collective has to be known good before anyone waits for the GPU.
             self._attempt.round("gathered")
             host_copy.finish()
-        except BaseException:
-            host_copy.abandon()
-            raise
+        finally:
+            host_copy.close()
 
     def _computes(self) -> bool:
         return self._scaled or any(b.params_shard is None for b in self._adam.state["buckets"])

@@ -5,7 +5,7 @@ from ..patching import gates
 from ..patching.engine import Engine, Patch
 from ..settings import PREFIX, Settings, suggestion
 
-_APEX, _ASYNC, _SAVE, _READER, _REUSE, _RESUME, _EXIT, _LOCAL, _GUARD = FIXES = (
+APEX, ASYNC, SAVE, READER, REUSE, RESUME, EXIT, DCP, LOCAL, GUARD = FIXES = (
     "apex_state_dict",
     "filesystem_async",
     "dist_checkpointing",
@@ -13,44 +13,50 @@ _APEX, _ASYNC, _SAVE, _READER, _REUSE, _RESUME, _EXIT, _LOCAL, _GUARD = FIXES = 
     "plan_reuse",
     "resume",
     "finish_at_exit",
+    "dcp",
     "local_checkpoints",
     "nccl_guard",
 )
 #: These sit on the training path, so they run only when asked for.
-OPT_IN = frozenset({_GUARD})
+OPT_IN = frozenset({GUARD})
 
 _MCORE = "megatron.core.dist_checkpointing"
 _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
-_NVRX_LOCAL = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers.base_manager"
-_ADAPTERS = f"{__package__}.megatron"
-_TRAINING = f"{__package__}.training"
+_NVRX_LOCAL = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers"
+_TORCH = "torch.distributed.checkpoint"
+_ADAPTERS, _DCP = f"{__package__}.megatron", f"{__package__}.dcp"
+_TRAINING, _LOCAL_ADAPTER = f"{__package__}.training", f"{__package__}.local_checkpoints"
 _APEX_ADAPTER, _GUARD_ADAPTER = f"{__package__}.apex", f"{__package__}.nccl_guard"
 
 
+# A target that two fixes need is wrapped once, by whichever comes first.
 def _async_package(package: str, queue: str) -> list[Patch]:
     """Megatron and nvidia-resiliency-ext each have a copy of the same three modules."""
+    saver = f"{package}.state_dict_saver"
     return [
-        Patch(_ASYNC, f"{package}.filesystem_async", f"{_ADAPTERS}.writer", "gate", {
+        Patch(ASYNC, f"{package}.filesystem_async", f"{_DCP}.async_writer", "gate", {
             "FileSystemWriterAsync.prepare_write_data": "prepare_write_data",
             "FileSystemWriterAsync.get_save_function_and_args": "get_save_function_and_args",
             "FileSystemWriterAsync.retrieve_write_results": "retrieve_write_results",
             "_get_write_results_queue?": "results_queue",
             "get_write_results_queue?": "results_queue",
-        }),
-        Patch(_ASYNC, f"{package}.filesystem_async", f"{_ADAPTERS}.third_party_job", None, {
             "mp?": "Multiprocessing",
         }),
-        Patch(_ASYNC, f"{package}.{queue}", f"{_ADAPTERS}.queue", "gate", {
+        Patch(ASYNC, f"{package}.{queue}", f"{_DCP}.queue", "gate", {
             "AsyncCallsQueue.schedule_async_request": "schedule_async_request",
             "AsyncCallsQueue.close": "close",
             "AsyncCallsQueue.warmup_persistent_caller?": "warmup_persistent_caller",
         }),
-        Patch(_SAVE, f"{package}.{queue}", f"{_ADAPTERS}.queue", "gate", {
+        Patch(SAVE, f"{package}.{queue}", f"{_DCP}.queue", "gate", {
             "AsyncCallsQueue.maybe_finalize_async_calls": "maybe_finalize_async_calls",
             "AsyncRequest.execute_sync": "execute_sync",
         }),
-        _host_torch(f"{package}.{queue}", "HostFlags"),
-        _host_torch(f"{package}.state_dict_saver", "HostFlags"),
+        _host_torch(SAVE, f"{package}.{queue}", "HostFlags"),
+        *(_host_torch(fix, saver, "HostFlags") for fix in (SAVE, DCP)),
+        *(Patch(fix, saver, f"{_DCP}.save", "plan_gate", {
+            "save_state_dict_async_plan": "async_plan",
+            "save_state_dict_async_finalize": "async_finalize",
+        }) for fix in (SAVE, DCP)),
     ]  # fmt: skip
 
 
@@ -60,27 +66,27 @@ def _framework(
     """Megatron-Bridge's checkpointing began as a copy of Megatron-LM's."""
     config_module, _, config_class = f"{package}.{config}".rpartition(".")
     return [
-        Patch(_RESUME, f"{package}.checkpointing", f"{_TRAINING}.resume", "gate", {
+        Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.resume", "gate", {
             "load_checkpoint": "load_checkpoint",
             "_load_base_checkpoint?": "load_base_checkpoint",
             "read_metadata?": "read_metadata",
             **loading,
         }),
-        Patch(_RESUME, f"{package}.checkpointing", f"{_TRAINING}.retention", "gate", {
+        Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.retention", "gate", {
             "save_checkpoint": "save_checkpoint",
             "open": "open_file",
             "torch?": "Torch",
             "shutil?": "Shutil",
             **saving,
         }),
-        Patch(_RESUME, config_module, f"{_TRAINING}.retention", None, {
+        Patch(RESUME, config_module, f"{_TRAINING}.retention", None, {
             f"{config_class}.to_yaml?": "to_yaml",
         }),
     ]  # fmt: skip
 
 
-def _host_torch(module: str, proxy: str) -> Patch:
-    return Patch(_SAVE, module, f"{_ADAPTERS}.proxies", "gate", {"torch?": proxy})
+def _host_torch(fix: str, module: str, proxy: str) -> Patch:
+    return Patch(fix, module, f"{_ADAPTERS}.proxies", "gate", {"torch?": proxy})
 
 
 _COLLECTIVES = (
@@ -93,63 +99,75 @@ _COLLECTIVES = (
 )  # fmt: skip
 
 PATCHES = (
-    Patch(_APEX, "apex.contrib.optimizers.distributed_fused_adam", _APEX_ADAPTER, "gate", {
+    Patch(APEX, "apex.contrib.optimizers.distributed_fused_adam", _APEX_ADAPTER, "gate", {
         "DistributedFusedAdam._state_dict_v2": "state_dict_v2",
     }),
-    Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.save", "gate", {
+    Patch(SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.save", "gate", {
         "save": "save",
+        "next": "next_entry",
         "save_config": "save_config",
+        "save_common?": "save_common",
+        "_save_common_dict?": "save_common",
         "save_integrity_manifest?": "save_integrity_manifest",
     }),
-    Patch(_SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.load", "gate", {
+    Patch(SAVE, f"{_MCORE}.serialization", f"{_ADAPTERS}.load", "gate", {
         "load": "load",
         "load_common_state_dict": "read",
         "load_tensors_metadata": "read",
         "load_sharded_metadata?": "read",
     }),
     # The package's own names matter only where another tool has wrapped them before us.
-    Patch(_SAVE, _MCORE, f"{_ADAPTERS}.save", "package_gate", {"save": "save"}),
-    Patch(_SAVE, _MCORE, f"{_ADAPTERS}.load", "gate", {"load": "load"}),
-    Patch(_SAVE, f"{_MCORE}.core", f"{_ADAPTERS}.load", "config_gate", {
+    Patch(SAVE, _MCORE, f"{_ADAPTERS}.save", "package_gate", {"save": "save"}),
+    Patch(SAVE, _MCORE, f"{_ADAPTERS}.load", "gate", {"load": "load"}),
+    Patch(SAVE, f"{_MCORE}.core", f"{_ADAPTERS}.load", "config_gate", {
         "maybe_load_config": "maybe_load_config",
     }),
-    Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.save", "strategy_gate", {
-        "checkpoint.FileSystemWriter.storage_meta?": "storage_meta",
+    Patch(SAVE, f"{_MCORE}.strategies.common", f"{_ADAPTERS}.save", None, {
+        "TorchCommonSaveStrategy.save_common?": "save_common",
     }),
-    Patch(_READER, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reader", "gate", {
-        "checkpoint.FileSystemReader.read_data": "read_data",
-        "checkpoint.FileSystemReader.read_metadata": "read_metadata",
+    Patch(SAVE, f"{_MCORE}.strategies.torch", f"{_DCP}.save", "gate", {
+        "checkpoint.state_dict_saver._save_state_dict": "save_state_dict",
+    }),
+    *(Patch(fix, f"{_MCORE}.strategies.torch", f"{_DCP}.load", "reader_gate", {
         "checkpoint.FileSystemReader.set_up_storage_reader": "set_up_storage_reader",
-    }),
-    # A target takes only the first of our wrappers, so this is for when that one is off.
-    Patch(_SAVE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reader", "gate", {
-        "checkpoint.FileSystemReader.read_data": "read_as_upstream",
-    }),
-    Patch(_ASYNC, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.sync_writer", "gate", {
-        "_get_filesystem_writer?": "get_filesystem_writer",
-        "TorchDistSaveShardedStrategy.save": "strategy_save",
-    }),
-    Patch(_REUSE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reuse", "gate", {
-        "TorchDistSaveShardedStrategy.async_save": "async_save",
+    }) for fix in (SAVE, READER)),
+    Patch(REUSE, f"{_MCORE}.strategies.torch", f"{_ADAPTERS}.reuse", "gate", {
+        "TorchDistSaveShardedStrategy.save": "save",
+        "TorchDistSaveShardedStrategy.async_save": "save",
         "mcore_to_pyt_state_dict": "mcore_to_pyt_state_dict",
         "MCoreSavePlanner.create_global_plan": "create_global_plan",
     }),
-    Patch(_REUSE, f"{_MCORE}.validation", f"{_ADAPTERS}.reuse", None, {
+    Patch(REUSE, f"{_MCORE}.validation", f"{_ADAPTERS}.reuse", None, {
         "determine_global_metadata?": "determine_global_metadata",
     }),
-    Patch(_REUSE, f"{_MCORE}.strategies.fully_parallel", f"{_ADAPTERS}.reuse", None, {
+    Patch(REUSE, f"{_MCORE}.strategies.fully_parallel", f"{_ADAPTERS}.reuse", None, {
         "determine_main_replica_uniform_distribution?": "determine_distribution",
     }),
-    _host_torch(f"{_MCORE}.serialization", "DurableSave"),
-    _host_torch(f"{_MCORE}.strategies.common", "DurableSave"),
+    _host_torch(SAVE, f"{_MCORE}.serialization", "SaveByStream"),
+    _host_torch(SAVE, f"{_MCORE}.strategies.common", "SaveByStream"),
+    Patch(DCP, _TORCH, f"{_DCP}.save", "gate", {
+        "state_dict_saver._save_state_dict": "save_state_dict",
+        "state_dict_saver.async_save": "async_save",
+        "async_save": "async_save",
+    }),
+    Patch(DCP, _TORCH, f"{_DCP}.load", "gate", {
+        "state_dict_loader._load_state_dict": "load_state_dict",
+        "FileSystemReader.set_up_storage_reader": "set_up_storage_reader",
+    }),
     *_async_package(f"{_MCORE}.strategies", "async_utils"),
     *_async_package(_NVRX, "core"),
-    Patch(_LOCAL, _NVRX_LOCAL, f"{__package__}.local_checkpoints", "gate", {
+    Patch(LOCAL, f"{_NVRX_LOCAL}.base_manager", _LOCAL_ADAPTER, "gate", {
         "BaseCheckpointManager.save": "save",
     }),
-    Patch(_EXIT, f"{_MCORE}.serialization", f"{_ADAPTERS}.shutdown", "gate", {
-        "torch.distributed.destroy_process_group": "destroy_process_group",
+    Patch(LOCAL, f"{_NVRX_LOCAL}.local_manager", _LOCAL_ADAPTER, "manager_gate", {
+        "LocalCheckpointManager.find_latest": "find_latest",
+        "LocalCheckpointManager.load": "load",
+        "LocalCheckpointManager._my_ckpt_ids": "my_ckpt_ids",
+        "torch": "SealingTorch",
     }),
+    *(Patch(EXIT, module, f"{_DCP}.shutdown", "gate", {
+        "torch.distributed.destroy_process_group": "destroy_process_group",
+    }) for module in (f"{_MCORE}.serialization", f"{_NVRX}.core")),
     *_framework("megatron.training", "config.container.ConfigContainerBase", {
         "load_args_from_checkpoint?": "load_checkpoint",
         "_resolve_load_iteration?": "resolve_iteration",
@@ -158,16 +176,20 @@ PATCHES = (
         "_resolve_checkpoint_iteration?": "resolve_iteration",
         "_get_non_persistent_iteration?": "non_persistent_iteration",
     }, {"cleanup_old_non_persistent_checkpoint?": "cleanup"}),
-    Patch(_RESUME, "nemo.lightning.resume", f"{_TRAINING}.nemo", "gate", {
+    Patch(RESUME, "nemo.lightning.resume", f"{_TRAINING}.nemo", "gate", {
         "AutoResume._find_trainer_ckpt_path?": "find_trainer_ckpt_path",
     }),
-    Patch(_GUARD, "torch.distributed.distributed_c10d", _GUARD_ADAPTER, "gate", {
+    Patch(GUARD, "torch.distributed.distributed_c10d", _GUARD_ADAPTER, "gate", {
         f"ProcessGroup.{name}?": "guard" for name in _COLLECTIVES
     }),
 )  # fmt: skip
 
 ENGINE = Engine(PATCHES)
 gates.upstream_packages.update(("megatron", "apex", "nvidia_resiliency_ext"))
+
+
+def is_chosen(fix: str) -> bool:
+    return ENGINE.is_chosen(fix)
 
 
 def is_applied(fix: str) -> bool:

@@ -1,32 +1,165 @@
-"""nvidia-resiliency-ext's local checkpoints, whose sync save does not wait for the GPU."""
+"""nvidia-resiliency-ext's LocalCheckpointManager. It names, replicates and deletes the files."""
 
+import functools
+import sys
+from contextvars import ContextVar
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 
-from ..checkpoint import writers
+import torch
+import wrapt
+
+from ..checkpoint import local_load
+from ..checkpoint.local_save import LocalSave, sealing
+from ..checkpoint.save import write
+from ..dcp.common import overriding
+from ..distributed.attempt import Attempt
+from ..distributed.lockstep import LockStep
 from ..patching import gates
+from ..storage import locate
+from ..transfer import gpu
+from . import catalog
+from .dcp import shutdown
+
+#: A save asks for the latest checkpoint too, to see that every rank has its files.
+_is_saving: ContextVar[bool] = ContextVar("is saving", default=False)
 
 
 def gate(module: ModuleType) -> None:
     manager = module.BaseCheckpointManager
-    gates.need_parameters(manager.save, "is_async")
-    gates.need(gates.words(manager.save), "_save_fn", manager.__name__)
+    gates.need_parameters(manager.save, "state_dict iteration is_async")
+    gates.need(gates.words(manager.save), "_save_fn find_latest", manager.__name__)
+
+
+def manager_gate(module: ModuleType) -> None:
+    manager = module.LocalCheckpointManager
+    gates.need_parameters(manager._local_ckpt_path_from_id, "ckpt_id is_dirty")
+    gates.need_parameters(manager._save, "state_dict ckpt_id")
+    gates.need(gates.words(manager.find_latest), "globally_available_ids", manager.__name__)
 
 
 def save(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    given = gates.bind(wrapped, args, kwargs).arguments
+    is_known = hasattr(manager, "local_ckpt_dir") and not gates.changed(manager, "_save_fn")
+    if not (is_known and catalog.is_applied(catalog.LOCAL)):
+        return _save_as_upstream(manager, given["is_async"], lambda: wrapped(*args, **kwargs))
+    undo = functools.partial(manager._cleanup_failed_save, given["iteration"])
+    whole = LocalSave(locate(manager.local_ckpt_dir), undo, _errors(), _subgroups(manager))
+    write_file = functools.partial(_write_file, manager)
+
+    def blocking() -> Any:
+        with overriding(manager, _save_fn=functools.partial(whole.write_now, write_file)):
+            return _as_part_of_a_save(lambda: wrapped(*args, **kwargs))
+
+    def in_the_background() -> Any:
+        live = {each.data_ptr() for each in given["state_dict"].tensors if each.is_cpu}
+        request = wrapped(*args, **kwargs)
+        (states,) = request.async_fn_args
+        job = whole.snapshot(write_file, states, live)
+        finalizers = [functools.partial(_as_part_of_a_save, each) for each in request.finalize_fns]
+        finalize = functools.partial(whole.finalize, finalizers)
+        return request._replace(async_fn=write, async_fn_args=(job,), finalize_fns=[finalize])
+
+    shutdown.register()
+    return whole.run(in_the_background if given["is_async"] else blocking)
+
+
+def _save_as_upstream(manager: Any, is_async: bool, call: Any) -> Any:
     """Wait for the GPU before nvrx copies the tensors, and again before it writes the copies."""
-    writers.wait_for_gpus()
-    if gates.bind(wrapped, args, kwargs).arguments["is_async"]:
-        return wrapped(*args, **kwargs)
-    write = manager._save_fn
+    write_all = manager._save_fn
 
     def write_once_copied(*args: Any, **kwargs: Any) -> Any:
-        writers.wait_for_gpus()
-        return write(*args, **kwargs)
+        gpu.wait_for_all()
+        return write_all(*args, **kwargs)
 
-    # On the object, and for this call alone: an async save pickles the method for its worker.
-    manager._save_fn = write_once_copied
+    gpu.wait_for_all()
+    if is_async:  # That waits by itself, and pickles the method for its worker.
+        return call()
+    with overriding(manager, _save_fn=write_once_copied):
+        return call()
+
+
+def _as_part_of_a_save(call: Any) -> Any:
+    token = _is_saving.set(True)
     try:
-        return wrapped(*args, **kwargs)
+        return call()
     finally:
-        del manager._save_fn
+        _is_saving.reset(token)
+
+
+def _write_file(manager: Any, state: object, name: object) -> None:
+    # What a killed save or a failed try has left would make upstream refuse this one.
+    locate(manager._local_ckpt_path_from_id(name, True)).delete()
+    manager._save(state, name)
+
+
+class SealingTorch(wrapt.ObjectProxy):  # type: ignore[misc]
+    """For the name `torch` in the manager's module."""
+
+    def save(self, state: object, stream: IO[bytes], *args: Any, **kwargs: Any) -> None:
+        with sealing(stream, lambda name: name.replace(".dirty", "")) as sealed:
+            torch.save(state, sealed, *args, **kwargs)
+
+    def load(self, path: Any, *args: Any, **kwargs: Any) -> Any:
+        local_load.refuse_if_damaged(locate(path))
+        return torch.load(path, *args, **kwargs)
+
+
+def my_ckpt_ids(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> list[Any]:
+    found = wrapped(*args, **kwargs)
+    return [name for name in found if not local_load.is_rejected(_file(manager, name))]
+
+
+def find_latest(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> int:
+    if _is_saving.get() or manager.latest_iteration != -1:
+        return int(wrapped(*args, **kwargs))
+
+    def newest() -> tuple[int, list[Any]]:
+        manager.latest_iteration = -1
+        latest = wrapped(*args, **kwargs)
+        held, manager.latest_iteration = manager.globally_available_ids, -1
+        # A replica is read only if its own rank has no file.
+        names = [
+            name
+            for name in held[manager.rank]
+            if name[0] == latest and (name[1] == manager.rank or name not in held[name[1]])
+        ]
+        return latest, [_file(manager, name) for name in names]
+
+    folder = locate(manager.local_ckpt_dir)
+    latest = manager.latest_iteration = local_load.newest_valid(folder, newest, _errors())
+    return latest
+
+
+def load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    strategy = manager.repl_strategy
+    if strategy is None:  # Upstream makes no collective.
+        return wrapped(*args, **kwargs)
+    exchange = strategy.retrieve_execute
+
+    def body(attempt: Attempt) -> Any:
+        def once_all_have_read(*args: Any, **kwargs: Any) -> Any:
+            attempt.round("read")  # Or a rank that failed would leave its peer in a receive.
+            return exchange(*args, **kwargs)
+
+        with overriding(strategy, retrieve_execute=once_all_have_read):
+            return wrapped(*args, **kwargs)
+
+    what = f"loading {str(manager.local_ckpt_dir)!r}"
+    return LockStep(what, subgroups=_subgroups(manager), error=_errors()).run(body)
+
+
+def _file(manager: Any, name: object) -> Any:
+    return locate(manager._local_ckpt_path_from_id(name))
+
+
+def _subgroups(manager: Any) -> list[Any]:
+    """List the group within which this rank's files are replicated."""
+    strategy = getattr(manager.repl_strategy, "replication_strategy", manager.repl_strategy)
+    group = getattr(getattr(strategy, "local_group", None), "group", None)
+    return [] if group is None else [group]
+
+
+def _errors() -> list[type]:
+    module = sys.modules["nvidia_resiliency_ext.checkpointing.local.ckpt_managers.base_manager"]
+    return [module.CheckpointingException]

@@ -6,12 +6,10 @@ The functions that take an index take torch's Metadata, or the stubs that stand 
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ..errors import Damage, Unknown
 from . import opcodes, unpickler
-from .layout import INDEX
 
 #: Later releases keep under this key, among the records, what earlier ones put in common.pt.
 COMMON_KEY = b"common_state/shard_0_1"
@@ -33,12 +31,6 @@ class Entry(NamedTuple):
     dtype: str = ""
     #: Written through a stream extension or as safetensors, so not readable as a zip archive.
     opaque: bool = False
-
-
-def load(folder: Path) -> Any:
-    """Unpickle a checkpoint's index into stubs. Raises Damage or Unknown."""
-    with open(folder / INDEX, "rb") as stream:
-        return unpickler.load(stream)
 
 
 def entries(index: Any) -> list[Entry]:
@@ -80,9 +72,9 @@ def _mapping(mapping: Any) -> Any:
     return mapping.entries or {} if isinstance(mapping, unpickler.Stub) else mapping
 
 
-def holds_common_state(folder: Path) -> bool:
-    """Whether a checkpoint's index is known to have COMMON_KEY. Nothing is unpickled."""
-    with suppress(FileNotFoundError, Damage, Unknown), open(folder / INDEX, "rb") as stream:
+def holds_common_state(stream: IO[bytes]) -> bool:
+    """Whether an index is known to have COMMON_KEY. Nothing is unpickled."""
+    with suppress(Damage, Unknown):
         for at in range(0, opcodes.find_end(stream), _CHUNK):
             stream.seek(at)
             if COMMON_KEY in stream.read(_CHUNK + len(COMMON_KEY)):

@@ -1,19 +1,21 @@
-"""A commit's journal: all that another process needs to finish the commit, or to undo it."""
+"""A commit's journal: all that another process needs to finish the commit."""
 
 import json
 import os
 from typing import NamedTuple
 
-VERSION = 2
+from ..errors import Damage, Unknown
 
-#: A file's size and modification time in nanoseconds, which a rename leaves as they are.
+VERSION = 3
+
+#: A file's size and CRC. Up to version 2, its size and its modification time in nanoseconds.
 Identity = list[int] | None
 
 
 class Journal(NamedTuple):
     #: The new files, without the marker.
     install: dict[str, Identity]
-    #: The old files, without the marker.
+    #: The old files that have to go, without the marker.
     retire: dict[str, Identity]
     version: int = VERSION
 
@@ -22,12 +24,12 @@ class Journal(NamedTuple):
 
 
 def parse(data: bytes) -> Journal:
-    """Raises ValueError, with words for the user, unless all of it can be trusted."""
+    """Read a journal of any version so far. Raises Damage or Unknown."""
     try:
         content = json.loads(data)
         version = content["version"]
         if type(version) is int and version > VERSION:
-            raise NotImplementedError
+            raise Unknown(f"its format {version} needs a newer nemo_ckpt_fix")
         install = content["install"]
         if version == 1 and isinstance(content["remove"], list):
             retire = dict.fromkeys(content["remove"])
@@ -35,12 +37,10 @@ def parse(data: bytes) -> Journal:
             retire = content["retire"]
         names = [*install.keys(), *retire.keys()]
         plain = all(os.path.basename(n) == n and n not in ("", ".", "..") for n in names)
-        if version not in (1, VERSION):
+        if version not in (1, 2, VERSION):
             raise ValueError(version)
-    except NotImplementedError:
-        raise ValueError(f"its format {version} needs a newer nemo_ckpt_fix") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise ValueError(f"its journal is damaged ({error!r})") from None
+        raise Damage(f"its journal is damaged ({error!r})") from None
     if not plain:
-        raise ValueError("its journal names files outside the checkpoint")
+        raise Unknown("its journal names files outside the checkpoint")
     return Journal(install, retire, version)

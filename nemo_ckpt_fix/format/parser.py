@@ -5,14 +5,13 @@ import math
 import struct
 import sys
 import zipfile
-import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from ..errors import Damage, Unknown
 from . import unpickler
-from .records import DTYPES, framing
+from .records import DTYPES, checksum, framing, record_crc
 
 #: Returns that many bytes from that offset, or fewer at the end. Its OSErrors pass through.
 Read = Callable[[int, int], bytes]
@@ -33,24 +32,61 @@ def past_the_end(end: int, size: int) -> str:
     return f"ends at byte {end}, past the end of the file ({size} bytes)"
 
 
+class Readable(Protocol):
+    """A file, or memory."""
+
+    @property
+    def size(self) -> int: ...
+
+    def read(self, offset: int, size: int) -> bytes: ...
+
+    def crc(self, offset: int, size: int) -> int: ...
+
+
+class Memory(NamedTuple):
+    view: memoryview | bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.view)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return bytes(self.view[offset : offset + size])
+
+    def crc(self, offset: int, size: int) -> int:
+        return checksum(self.view[offset : offset + size])
+
+
 def check_record(
-    read: Read, offset: int, length: int, sealed: int | None = None, *, skip_data: bool = False
-) -> bool:
+    source: Readable, offset: int, length: int, sealed: int | None = None,
+    layout: "Layout | None" = None, *, data_crc: int | None = None, skip_data: bool = False,
+) -> bool:  # fmt: skip
     """Check a record against its sealed CRC, or else its own. False if it has neither.
 
+    A `layout` spares parsing it. With that, `data_crc` stands for data that the caller has read.
     Raises Damage, or Unknown if it is unsealed and no record of torch.save's.
     """
-    if sealed is None:
-        with Record(read, offset, length) as record:
-            return record.check(skip="data/" if skip_data else "")
-    crc = 0
-    for at in range(0, length, _CHUNK):
-        crc = zlib.crc32(read(offset + at, min(_CHUNK, length - at)), crc)
-    if crc == sealed:
+    if layout and data_crc is not None:
+        passes = is_consistent = layout.crc in (None, data_crc)
+        if sealed is not None:
+            end = len(layout.head) + layout.size
+            tail = source.read(offset + end, length - end)
+            passes = record_crc(layout.head, layout.size, data_crc, tail) == sealed
+        if not passes:
+            raise Damage(NOT_AS_SEALED if is_consistent else WRONG_CRC)
+        return (sealed, layout.crc) != (None, None)
+    if sealed is not None:
+        if source.crc(offset, length) == sealed:
+            return True
+        with suppress(Unknown):  # Its own CRCs tell corruption from a record in the wrong place.
+            check_record(source, offset, length)
+        raise Damage(NOT_AS_SEALED)
+    if layout and layout.crc is None:
+        return False
+    if layout and source.crc(offset + len(layout.head), layout.size) == layout.crc:
         return True
-    with suppress(Unknown):  # Its own CRCs tell corruption from a whole record in the wrong place.
-        check_record(read, offset, length)
-    raise Damage(NOT_AS_SEALED)
+    with Record(source.read, offset, length) as record:
+        return record.check(skip="data/" if skip_data else "")
 
 
 class Layout(NamedTuple):
@@ -107,7 +143,7 @@ class Record:
 
     @classmethod
     def of(cls, data: bytes | memoryview) -> "Record":
-        return cls(lambda at, size: bytes(data[at : at + size]), 0, len(data))
+        return cls(Memory(data).read, 0, len(data))
 
     def __enter__(self) -> "Record":
         return self

@@ -4,16 +4,19 @@ Stock ignores these bytes, they move with the index, and whoever rewrites the in
 a seal is never stale. docs/formats.md gives the layout.
 """
 
+import io
 import itertools
 import json
 import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 from ..errors import Damage, Unknown
+from .parser import Readable
 
 VERSION = 1
 MAGIC = b"NCF-SEAL"
@@ -30,6 +33,7 @@ _TAIL = struct.Struct("<Q8s")
 _FILE = struct.Struct("<HQIB")
 _LENGTH_CODES = {4: "I", 8: "Q"}
 
+_MAX_COMMENT = 0xFFFF
 _STAMP = b"nemo_ckpt_fix save "
 _ID_DIGITS = 32
 STAMP_BYTES = len(_STAMP) + _ID_DIGITS
@@ -40,8 +44,11 @@ class Checksum(NamedTuple):
     crc: int
 
     @classmethod
-    def of(cls, data: bytes) -> "Checksum":
-        return cls(len(data), zlib.crc32(data))
+    def of(cls, *parts: bytes) -> "Checksum":
+        crc = 0
+        for part in parts:
+            crc = zlib.crc32(part, crc)
+        return cls(sum(map(len, parts)), crc)
 
 
 class Span(NamedTuple):
@@ -156,6 +163,19 @@ def read(index: IO[bytes]) -> Seal | None:
     return read_at(index, start) if magic == MAGIC and start < size else None
 
 
+def read_header(index: Readable) -> tuple[str, int] | None:
+    """Return a sealed index's save id and number of ranks, without reading or checking the rest."""
+    size = index.size
+    start, magic = _TAIL.unpack(index.read(max(size - _TAIL.size, 0), _TAIL.size).ljust(_TAIL.size))
+    if magic != MAGIC or start >= size:
+        return None
+    length = int.from_bytes(index.read(start + _HEAD.size, 4), "little")
+    with suppress(ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
+        fields = json.loads(index.read(start + _HEAD.size + 4, min(length, MAX_HEADER_BYTES)))
+        return str(fields["id"]), int(fields["ranks"])
+    return None
+
+
 def read_at(index: IO[bytes], start: int) -> Seal | None:
     """Read the seal that begins at that byte, if one does. Raises Damage or Unknown."""
     room = index.seek(0, os.SEEK_END) - start - _HEAD.size
@@ -226,3 +246,27 @@ def stamped(archive: bytes, save_id: str) -> bytes:
 def stamp_in(ending: bytes) -> str | None:
     """Return the save's id that a file's last STAMP_BYTES bytes carry, if any."""
     return ending.removeprefix(_STAMP).decode("latin-1") if ending.startswith(_STAMP) else None
+
+
+def as_comment(seal: Seal) -> bytes:
+    """Return the ending of a zip that has a seal as its comment. Raises Unknown past a limit."""
+    # As hex digits, which cannot look like the zip's own last record.
+    comment = seal.encode(0).hex().encode()
+    if len(comment) > _MAX_COMMENT:
+        raise Unknown("its seal is too long for a zip's comment")
+    return len(comment).to_bytes(2, "little") + comment
+
+
+def from_comment(archive: Readable) -> Seal | None:
+    """Read the seal in a zip's comment, if it has one. Raises Damage or Unknown."""
+    ending = archive.read(max(archive.size - _MAX_COMMENT - 2, 0), _MAX_COMMENT + 2)
+    start = ending.rfind(MAGIC.hex().encode(), 0, -2 * len(MAGIC))
+    # Anything before the zip's own last record is data, which may look like anything.
+    if start < 22 or ending[start - 22 : start - 18] != b"PK\x05\x06":
+        return None
+    try:
+        if int.from_bytes(ending[start - 2 : start], "little") != len(ending) - start:
+            raise ValueError("wrong length")
+        return read_at(io.BytesIO(bytes.fromhex(ending[start:].decode())), 0)
+    except ValueError as error:
+        raise Damage(f"its seal is corrupt ({error})") from None

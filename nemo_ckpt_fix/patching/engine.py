@@ -80,6 +80,9 @@ class Engine:
         self._forget_replaced()
         return {patch.fix: self._status(patch.fix) for patch in self._patches}
 
+    def is_chosen(self, fix: str) -> bool:
+        return fix in self._chosen
+
     def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
         """Wrap a function that another tool may replace at any time, unless it is wrapped still."""
         self._ledger.replace([(owner, name, wrapper)])

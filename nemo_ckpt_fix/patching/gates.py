@@ -3,13 +3,16 @@
 import inspect
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ..errors import GateError
+from . import ledger
 
 #: Whose functions are originals rather than another tool's wrappers. The catalog fills it.
 upstream_packages: set[str] = set()
+#: What those build on, decorators included.
+_LIBRARIES = frozenset({"torch", "multistorageclient", "contextlib"})
 
 
 def innermost(function: Any) -> Any:
@@ -87,3 +90,24 @@ def substitute(args: Any, kwargs: Any, old: object, new: object) -> tuple[Any, A
     """Return a call's arguments with one of them replaced, however it was passed."""
     positional = tuple(new if each is old else each for each in args)
     return positional, {name: new if each is old else each for name, each in kwargs.items()}
+
+
+def is_changed(function: Any) -> bool:
+    """Whether any layer of it is another tool's. By their globals: wraps() copies __module__."""
+    if ledger.is_wrapper(function):
+        return is_changed(function.__wrapped__)
+    if type(function) in (staticmethod, classmethod) or inspect.ismethod(function):
+        return is_changed(function.__func__)
+    if function is None or isinstance(function, property):
+        return False
+    if type(function) is not FunctionType:  # Such as a partial, or wrapt's wrapper.
+        return True
+    package = function.__globals__.get("__name__", "").partition(".")[0]
+    if package not in {*_LIBRARIES, *upstream_packages}:
+        return True
+    return is_changed(getattr(function, "__wrapped__", None))
+
+
+def changed(owner: object, *names: str) -> list[str]:
+    """Pick the attributes that another tool has replaced: on an object, its class or a module."""
+    return [name for name in names if is_changed(inspect.getattr_static(owner, name, None))]

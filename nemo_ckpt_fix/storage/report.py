@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from .. import log
 from ..errors import Damage, Unknown
 from ..format.seal import Seal
-from .source import refresh
+from .paths import StoragePath
 
 MISSING = "is missing"
 _MAX_PROBLEMS = 100
@@ -30,7 +30,7 @@ class Problem(NamedTuple):
 
 @dataclass
 class Report:
-    path: Path
+    path: StoragePath
     seal: Seal | None = None
     #: The checks that did not pass, whether that proves damage or not: the first few of them.
     problems: list[Problem] = field(default_factory=list)
@@ -41,6 +41,8 @@ class Report:
     error: Exception | None = None
     #: It has a version or a format that we have not met.
     unrecognized: bool = False
+    #: A common.pt would be loaded in place of the common state that the index holds.
+    has_stray_common_state: bool = False
     notes: list[str] = field(default_factory=list)
     records: int = 0
     bytes: int = 0
@@ -96,13 +98,13 @@ class Report:
             self.note(note, unrecognized=part.unrecognized)
 
 
-def check_twice(folder: Path, check: Callable[[Report], object]) -> Report:
+def check_twice(folder: StoragePath, check: Callable[[Report], object]) -> Report:
     """Make a check, and again past this host's caches if it finds damage."""
     check(first := Report(folder))
     if not first.damage:
         return first
     for file in {problem.file for problem in first.problems}:
-        refresh(folder / file)
+        (folder / file).refresh()
     check(second := Report(folder))
     if not second.damage and not first.damage.is_absence:
         log_passing_fault(folder, first.damage)

@@ -5,16 +5,15 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ..errors import Unknown
 from ..format import layout, parser
 from ..format.layout import INDEX, MARKER
 from . import notes, small_files, trackers, verify
+from .paths import StoragePath
 from .report import MISSING, Problem, Report, check_twice
-from .source import Source
-from .stage import exists
 from .trackers import RUN_CONFIG, TRAIN_STATE, Pointer
 
 
@@ -41,7 +40,7 @@ _HOLD_WEIGHTS = {"actor", "critic", "policy", "weights"}
 
 class Step(NamedTuple):
     number: int
-    path: Path
+    path: StoragePath
     framework: Framework
 
     @property
@@ -49,26 +48,34 @@ class Step(NamedTuple):
         return Pointer(self.number, release=self.path.name == trackers.RELEASE)
 
 
-def step_at(path: Path) -> Step | None:
+def step_at(path: StoragePath) -> Step | None:
     for framework in FRAMEWORKS:
         if found := re.fullmatch(framework.pattern, path.name):
             return Step(int(found[1] or 0), path, framework)
     return None
 
 
-def steps(run: Path) -> list[Step]:
+def steps(run: StoragePath) -> list[Step]:
     """The newest first. By number, since a copy changes every time stamp."""
-    named = (step_at(run / name) for name in os.listdir(run))
+    named = (step_at(run / name) for name in run.listdir())
     # A link that leads nowhere is a step on storage that is not mounted.
-    found = [step for step in named if step and not step.path.is_file()]
+    found = [step for step in named if step and not _is_file(step.path)]
     return sorted(found, key=_age, reverse=True)
 
 
-def _age(step: Step) -> tuple[int, bool, float]:
-    return step.number, step.path.name.endswith("last"), step.path.lstat().st_mtime
+def _is_file(path: StoragePath) -> bool:
+    return (found := path.find()) is not None and not found.is_dir
 
 
-def up_to(run: Path, pointer: Pointer | None, framework: Framework = MEGATRON) -> list[Step]:
+def _changed_at(step: Step) -> int:
+    return found.mtime_ns if (found := step.path.find()) else 0
+
+
+def _age(step: Step) -> tuple[int, bool, int]:
+    return step.number, step.path.name.endswith("last"), _changed_at(step)
+
+
+def up_to(run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON) -> list[Step]:
     """List the steps from the pointer backwards.
 
     A release is where a run began, so going back to it would be starting afresh.
@@ -82,7 +89,9 @@ def up_to(run: Path, pointer: Pointer | None, framework: Framework = MEGATRON) -
     return [step for step in trained if step.number <= pointer.step]
 
 
-def named_by(run: Path, pointer: Pointer | None, framework: Framework = MEGATRON) -> Step | None:
+def named_by(
+    run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON
+) -> Step | None:
     """Find the very step that a pointer names."""
     if pointer is None:
         return None
@@ -90,23 +99,23 @@ def named_by(run: Path, pointer: Pointer | None, framework: Framework = MEGATRON
     return next((step for step in found if pointer.release or step.number == pointer.step), None)
 
 
-def candidates(run: Path) -> list[Step]:
+def candidates(run: StoragePath) -> list[Step]:
     """From the run's pointer backwards: a person may have moved it back on purpose."""
     found = steps(run)
     framework = min((step.framework for step in found), key=FRAMEWORKS.index, default=MEGATRON)
     if framework.pointer == "tracker":
         return up_to(run, trackers.pointer(trackers.read(run)), framework)
     last = [step for step in found if framework.pointer and step.path.name.endswith("last")]
-    newest = max(last, key=lambda step: step.path.lstat().st_mtime, default=None)
+    newest = max(last, key=_changed_at, default=None)
     found = up_to(run, Pointer(newest.number) if newest and newest.number else None, framework)
     return sorted(found, key=lambda step: step != newest)
 
 
-def unfinished_mark(step: Path) -> Path:
+def unfinished_mark(step: StoragePath) -> StoragePath:
     return step.parent / f"{step.name.removesuffix('.ckpt')}-unfinished"
 
 
-def weights(step: Path) -> Path:
+def weights(step: StoragePath) -> StoragePath:
     """NeMo 2 keeps the checkpoint one level down."""
     return step / "weights" if (step / "weights").is_dir() else step
 
@@ -131,13 +140,14 @@ def missing_parts(step: Step, *, in_place_of_another: bool = False) -> list[str]
     return [p for p in step.framework.parts if not _is_there(step.path / p) and expected(p)]
 
 
-def _is_there(path: Path) -> bool:
-    return any(path.iterdir()) if path.is_dir() else path.exists()
+def _is_there(path: StoragePath) -> bool:
+    return bool(path.listdir()) if path.is_dir() else path.exists()
 
 
 def has_weights(step: Step) -> bool:
     """In a format of Megatron's, whole or not. A killed clean-up may have left only the rest."""
-    names = os.listdir(folder := weights(step.path))
+    folder = weights(step.path)
+    names = folder.listdir()
     return verify.holds_a_save(folder, names) or any(n.startswith("mp_rank_") for n in names)
 
 
@@ -146,7 +156,7 @@ def check_step(step: Step, needed: Collection[str] = ()) -> Problem | None:
     folder = weights(step.path)
 
     def check(report: Report) -> None:
-        names = os.listdir(folder)
+        names = folder.listdir()
         if MARKER in names and verify.holds_a_save(folder, names):
             with report.checking(MARKER):
                 small_files.check_marker(report)
@@ -165,19 +175,19 @@ def check_step(step: Step, needed: Collection[str] = ()) -> Problem | None:
 
 def _check_file(report: Report, name: str, quick: bool = False) -> None:
     with report.checking(name):
-        source = Source(str(report.path / name))
+        source = (report.path / name).source()
         if not source.read(0, 16).strip(b"\0") and not name.endswith(".pt"):
             report.add_damage(name, None, "is empty or zeroed")
         elif name.endswith(".pt"):
             with suppress(Unknown):  # Not every .pt file is torch.save's.
-                parser.check_record(source.read, 0, source.size, skip_data=quick)
+                parser.check_record(source, 0, source.size, skip_data=quick)
 
 
 def looks_whole(step: Step) -> bool:
     """Whether a step passes all that takes no reading of data. Storage's errors are raised."""
     if check_step(step, step.framework.parts) or missing_parts(step):
         return False
-    if not exists(step.path / MARKER):
+    if not ((step.path / MARKER).exists() or (step.path / INDEX).exists()):
         return has_weights(step)
     report, _ = verify.check_sizes(step.path)
     if report.error:
@@ -187,45 +197,54 @@ def looks_whole(step: Step) -> bool:
 
 def is_untouched(step: Step) -> bool:
     """Whether none of a step's files is newer than those that its save wrote last."""
-    names = set(layout.own_files(step.path, os.listdir(step.path))) - {"integrity.json"}
-    times = {name: (step.path / name).stat().st_mtime_ns for name in names}
+    names = set(layout.own_files(step.path.listdir())) - {layout.MANIFEST}
+    times = {name: (step.path / name).stat().mtime_ns for name in names}
     return MARKER not in times or max(times.values()) <= max(times[MARKER], times.get(INDEX, 0))
 
 
-def checkpoints(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
+def checkpoints(folder: StoragePath, depth: int, seen: set[StoragePath]) -> Iterator[StoragePath]:
     """The directories at or under `folder` that a distributed save has written to."""
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
-    names = os.listdir(folder)
+    names = folder.listdir()
     if verify.holds_a_save(folder, names):
         yield folder
-    for name in sorted(set(names) - set(layout.stages(names))) if depth else ():
-        if (folder / name).is_dir() and os.access(folder / name, os.R_OK | os.X_OK):
-            yield from checkpoints(folder / name, depth - 1, seen)
+    if not depth:
+        return
+    for name in sorted(set(names) - set(layout.stages(names)) - set(layout.own_files(names))):
+        with suppress(PermissionError):
+            if (folder / name).is_dir():
+                yield from checkpoints(folder / name, depth - 1, seen)
 
 
-def step_of(checkpoint: Path) -> Step | None:
+def step_of(checkpoint: StoragePath) -> Step | None:
     """The outermost, since NeMo-RL has a step of Megatron's inside each of its own."""
-    path = Path(os.path.abspath(checkpoint))
-    found = [step for step in map(step_at, [path, *path.parents][:_MAX_DEPTH]) if step]
+    paths = [checkpoint.absolute()]
+    while len(paths) < _MAX_DEPTH:
+        paths.append(paths[-1].parent)
+    found = [step for step in map(step_at, paths) if step]
     inner = found[0] if found else None
     nested = inner and inner.number == 0 and inner.framework == MEGATRON and len(found) > 1
     return found[1] if nested and found[1].framework == NEMO_RL else inner
 
 
-def _files(step: Step) -> list[Path]:
-    """From the step's own directory. Stages and temporary files are hidden, and do not count."""
-    found = (path for depth in range(_MAX_DEPTH) for path in step.path.glob("*/" * depth + "*"))
-    names = (path.relative_to(step.path) for path in found if path.is_file())
-    return [name for name in names if not any(part.startswith(".") for part in name.parts)]
+def _files(folder: StoragePath, depth: int = _MAX_DEPTH) -> Iterator[PurePosixPath]:
+    """List the files under a folder. Stages and temporary files are hidden, and do not count."""
+    for name in folder.listdir():
+        found = None if name.startswith(".") else (folder / name).find()
+        if found and not found.is_dir:
+            yield PurePosixPath(name)
+        elif found and depth > 1:
+            with suppress(PermissionError):
+                yield from (name / inner for inner in _files(folder / name, depth - 1))
 
 
 def other_parts(step: Step, report: Report, quick: bool) -> None:
     """Adds what is wrong with all but its distributed checkpoints."""
     for part in missing_parts(step):
         report.add_damage(part, None, MISSING)
-    for name in _files(step):
+    for name in _files(step.path):
         saved_by_torch = name.suffix == ".pt" and name.name != layout.COMMON
         if saved_by_torch or name.name in (*step.framework.parts, "io.json"):
             check = functools.partial(_check_file, name=str(name), quick=quick)
@@ -233,21 +252,23 @@ def other_parts(step: Step, report: Report, quick: bool) -> None:
     check_mark(step.path, report)
 
 
-def check_mark(step: Path, report: Report) -> None:
+def check_mark(step: StoragePath, report: Report) -> None:
     if (mark := unfinished_mark(step)).exists():
         whole = "; the checkpoint is otherwise whole" if report.ok else ""
         report.add_damage(mark.name, None, f"NeMo will not resume while this marker exists{whole}")
 
 
-def examine(step: Step, check: Callable[[Path, bool], Report], quick: bool) -> Report:
+def examine(step: Step, check: Callable[[StoragePath, bool], Report], quick: bool) -> Report:
     """A step by all its parts."""
     whole, found = Report(step.path), list(checkpoints(step.path, _MAX_DEPTH, set()))
     for report in (check(path, quick) for path in found):
-        whole.merge(report, str(report.path.relative_to(step.path)))
+        whole.merge(report, os.path.relpath(report.path.path, step.path.path))
     other_parts(step, whole, quick)
     small = {*step.framework.parts, "context", "tokenizer"}
     rest = [
-        name for name in _files(step) if not {name.name, name.parent.name} & small - _HOLD_WEIGHTS
+        name
+        for name in _files(step.path)
+        if not {name.name, name.parent.name} & small - _HOLD_WEIGHTS
     ]
     if not found and not any(name.suffix == ".pt" for name in rest):
         problem = "holds no weights in a format that can be checked"

@@ -1,14 +1,13 @@
 """Checks of a checkpoint's index, marker and common state. Each adds its findings to a report."""
 
-import os
+from contextlib import suppress
 
 from ..errors import Damage, Unknown
 from ..format import index, marker, opcodes, parser, seal
 from ..format.layout import COMMON, INDEX, MARKER
 from ..format.seal import Checksum
 from .report import MISSING, Report
-from .source import Source
-from .stage import exists, pending
+from .stage import pending
 
 NOT_ITS_OWN = "is not this save's, but would be loaded in place of the common state in the index"
 
@@ -19,9 +18,9 @@ def check(report: Report) -> bool:
     check_index(of_index)
     fields: dict[str, object] = {}
     with report.checking(MARKER):
-        if not exists(folder / MARKER):
+        if not (folder / MARKER).exists():
             return _check_without_marker(report, of_index)
-        fields = check_marker(report, of_index.seal)
+        fields = check_marker(report, _megatrons_seal(of_index))
         if (backend := fields["sharded_backend"]) != marker.TORCH_DIST and not of_index.seal:
             report.note(f"the {backend} format has no checksums: only its completeness was checked")
             if backend == marker.ZARR:
@@ -32,8 +31,8 @@ def check(report: Report) -> bool:
     with report.checking(COMMON):
         in_index = of_index.ok and is_common_state_in_index(report)
         # Releases that write a common.pt say so in the marker.
-        is_promised = of_index.ok and not in_index and (report.seal or "common_backend" in fields)
-        if is_promised or exists(folder / COMMON):
+        is_promised = _megatrons_seal(report) or "common_backend" in fields
+        if (of_index.ok and not in_index and is_promised) or (folder / COMMON).exists():
             check_common(report, in_index=in_index)
     return of_index.ok
 
@@ -44,12 +43,17 @@ def _check_without_marker(report: Report, of_index: Report) -> bool:
         raise Unknown(
             f"{MISSING}: a commit was cut short; a load or save with nemo_ckpt_fix will finish it"
         )
-    if of_index.seal or exists(folder / COMMON) or index.holds_common_state(folder):
+    if of_index.seal:
+        is_megatrons = _megatrons_seal(of_index) is not None
+    else:
+        is_megatrons = (folder / COMMON).exists() or is_common_state_in_index(of_index)
+    if is_megatrons:
         raise Damage(f"{MISSING}: the save did not finish")
-    if not exists(folder / INDEX):
-        if any(name.endswith(INDEX) for name in os.listdir(folder)):
+    if not (folder / INDEX).exists():
+        if any(name.endswith(INDEX) for name in folder.listdir()):
             raise Unknown(f"{MISSING}, and each rank has an index of its own, which is not checked")
         raise Damage(f"{MISSING}: the save did not finish")
+    report.seal = of_index.seal
     report.note("it is in torch's own format, which has no marker")
     report.merge(of_index)
     return of_index.ok
@@ -57,7 +61,7 @@ def _check_without_marker(report: Report, of_index: Report) -> bool:
 
 def find_seal(report: Report) -> None:
     """Set the report's seal, without reading the pickle before it."""
-    with report.checking(INDEX), open(report.path / INDEX, "rb") as stream:
+    with report.checking(INDEX), (report.path / INDEX).open() as stream:
         try:
             report.seal = seal.read(stream)
         except Unknown as unknown:
@@ -69,20 +73,20 @@ def check_index(report: Report) -> None:
     find_seal(report)
     if not report.ok:
         return
-    with report.checking(INDEX), open(report.path / INDEX, "rb") as stream:
+    with report.checking(INDEX), (report.path / INDEX).open() as stream:
         if report.seal is None:
             end = opcodes.find_end(stream)
             if not report.unrecognized:  # A seal may have lost its tail.
                 report.seal = seal.read_at(stream, end)
         if report.seal and (sealed := report.seal.small_files.get(INDEX)):
-            source = Source(str(report.path / INDEX))
+            source = (report.path / INDEX).source()
             if sealed.size > source.size or source.crc(0, sealed.size) != sealed.crc:
                 raise Damage("it has changed since it was sealed (wrong CRC)")
 
 
 def check_marker(report: Report, sealed: seal.Seal | None = None) -> dict[str, object]:
     """Return the marker's fields. Raises Damage or Unknown."""
-    with open(report.path / MARKER, "rb") as stream:
+    with (report.path / MARKER).open() as stream:
         data = stream.read(marker.MAX_BYTES + 1)
     fields = marker.parse(data)
     as_sealed = sealed and sealed.small_files.get(MARKER) == Checksum.of(data)
@@ -94,17 +98,24 @@ def check_marker(report: Report, sealed: seal.Seal | None = None) -> dict[str, o
     return fields
 
 
+def _megatrons_seal(report: Report) -> seal.Seal | None:
+    """Return the seal if it knows Megatron's files. Converters add those to torch's own format."""
+    return report.seal if report.seal and MARKER in report.seal.small_files else None
+
+
 def is_common_state_in_index(report: Report) -> bool:
-    if report.seal:
-        return COMMON not in report.seal.small_files
-    return index.holds_common_state(report.path)
+    if sealed := _megatrons_seal(report):
+        return COMMON not in sealed.small_files
+    with suppress(FileNotFoundError), (report.path / INDEX).open() as stream:
+        return index.holds_common_state(stream)
+    return False
 
 
 def check_common(report: Report, *, in_index: bool) -> None:
     """Check common.pt against the report's seal. People edit it, which drops the save's id."""
-    path, sealed = report.path / COMMON, report.seal
+    sealed = _megatrons_seal(report)
     with report.checking(COMMON):
-        source = Source(str(path))
+        source = (report.path / COMMON).source()
         expected = sealed and sealed.small_files.get(COMMON)
         if expected and expected.size == source.size and expected.crc == source.crc(0, source.size):
             return
@@ -112,7 +123,8 @@ def check_common(report: Report, *, in_index: bool) -> None:
         if sealed and (save_id := seal.stamp_in(ending)):
             raise Damage(parser.WRONG_CRC if save_id == sealed.id else "it is another save's")
         if in_index:
+            report.has_stray_common_state = True
             raise Unknown(NOT_ITS_OWN)
-        parser.check_record(source.read, 0, source.size)
+        parser.check_record(source, 0, source.size)
         if sealed:
             report.note(f"{COMMON} has been rewritten since the save")

@@ -3,15 +3,12 @@
 import functools
 import json
 import re
-import shutil
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import Damage, Unknown
 from ..format import parser
-from . import durable
-from .stage import exists
+from .paths import StoragePath
 
 TEXT = "latest_checkpointed_iteration.txt"
 #: A copy of the step's own TRAIN_STATE.
@@ -36,20 +33,20 @@ class Pointer(NamedTuple):
 
 
 class Tracker(NamedTuple):
-    path: Path
+    path: StoragePath
     #: None if it names nothing that we can read.
     pointer: Pointer | None
     #: False if the frameworks are known not to read it as it is.
     clean: bool
 
 
-def read(run: Path) -> list[Tracker]:
+def read(run: StoragePath) -> list[Tracker]:
     """The last written first: that is a person's edit, or what a kill between the two left."""
     found = []
     for name, parse in ((TEXT, _parse_text), (STATE, functools.partial(_parse_state, run))):
-        with suppress(FileNotFoundError, NotADirectoryError), open(run / name, "rb") as stream:
-            found.append(Tracker(run / name, *parse(stream.read(_MAX_BYTES))))
-    return sorted(found, key=lambda each: -each.path.stat().st_mtime_ns)
+        with suppress(FileNotFoundError, NotADirectoryError):
+            found.append(Tracker(run / name, *parse((run / name).source().read(0, _MAX_BYTES))))
+    return sorted(found, key=lambda each: -each.path.stat().mtime_ns)
 
 
 def pointer(trackers: list[Tracker]) -> Pointer | None:
@@ -70,7 +67,7 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     return Pointer(int(found[1])), False
 
 
-def _parse_state(run: Path, data: bytes) -> tuple[Pointer | None, bool]:
+def _parse_state(run: StoragePath, data: bytes) -> tuple[Pointer | None, bool]:
     try:
         with parser.Record.of(data) as record:
             numbers = record.integers("step", "release")
@@ -84,11 +81,8 @@ def _parse_state(run: Path, data: bytes) -> tuple[Pointer | None, bool]:
         return Pointer(numbers["step"], bool(numbers["release"])), True
     # megatron-core 0.20 stores no such flag, but this file is a copy of its checkpoint's.
     of_release = run / RELEASE / TRAIN_STATE
-    return Pointer(numbers["step"], exists(of_release) and of_release.read_bytes() == data), True
+    return Pointer(numbers["step"], of_release.exists() and of_release.read() == data), True
 
 
-def point(tracker: Path, target: Pointer, folder: Path) -> None:
-    if tracker.name == STATE:
-        durable.replace(tracker, lambda path: shutil.copyfile(folder / TRAIN_STATE, path))
-    else:
-        durable.replace(tracker, lambda path: Path(path).write_text(str(target)))
+def point(tracker: StoragePath, target: Pointer, folder: StoragePath) -> None:
+    tracker.put((folder / TRAIN_STATE).read() if tracker.name == STATE else str(target).encode())

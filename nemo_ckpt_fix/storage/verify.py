@@ -4,19 +4,19 @@ import functools
 import itertools
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from .. import threads
 from ..errors import Damage, Unknown
-from ..format import index, layout, parser, records
+from ..format import index, layout, parser, unpickler
 from ..format.index import Entry
 from ..format.layout import INDEX, MARKER
-from . import small_files
+from . import locate, small_files
+from .paths import Source, StoragePath
 from .report import Report, check_twice
-from .source import Source
 
 _THREADS = 16
 #: What one thread takes at a time.
@@ -26,24 +26,23 @@ _MAX_QUICK_BYTES = 1 << 20
 #: A large index is unpickled once, not by each thread.
 _reading_keys = threading.Lock()
 
-Progress = Callable[[int, int], None]
+OnProgress = Callable[[int, int], None]
 Tick = Callable[[int], None]
 
 
-def holds_a_save(folder: Path, names: list[str]) -> bool:
+def holds_a_save(folder: StoragePath, names: list[str]) -> bool:
     """Whether it is a checkpoint's directory, whole or not."""
-    if set(layout.own_files(folder, names)) - {MARKER} or layout.stages(names):
+    if set(layout.own_files(names)) - {MARKER} or layout.stages(names):
         return True
     # Other tools also call files metadata.json, so its name alone proves nothing.
-    if MARKER not in names:
-        return False
-    with open(folder / MARKER, "rb") as stream:
-        return b"sharded_backend" in stream.read(4096)
+    return MARKER in names and b"sharded_backend" in (folder / MARKER).source().read(0, 4096)
 
 
-def verify(path: Path, *, quick: bool = False, progress: Progress = lambda *_: None) -> Report:
+def verify(
+    checkpoint: Path | StoragePath, *, quick: bool = False, progress: OnProgress = lambda *_: None
+) -> Report:
     """Check a checkpoint's small files and every record. `quick` skips the tensors' data."""
-    report, files = check_sizes(path)
+    report, files = check_sizes(path := locate(checkpoint))
     lock, stop, done = threading.Lock(), threading.Event(), 0
 
     def tick(size: int) -> None:
@@ -57,21 +56,20 @@ def verify(path: Path, *, quick: bool = False, progress: Progress = lambda *_: N
     def check(batch: list[Entry]) -> Report:
         return check_twice(path, lambda part: check_records(part, batch, quick, tick))
 
-    running: deque[Future[Report]] = deque()
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with threads.Pool("verify", _THREADS) as pool:
         try:
             for batch in _batches(files.values()):
-                running.append(pool.submit(check, batch))
-                if len(running) > 4 * _THREADS:
-                    report.merge(running.popleft().result())
-            for part in running:
-                report.merge(part.result())
+                pool.submit(functools.partial(check, batch))
+                if pool.pending > 4 * _THREADS:
+                    report.merge(pool.next_result())
+            for part in pool.results():
+                report.merge(part)
         finally:
             stop.set()
     return report
 
 
-def check_sizes(path: Path) -> tuple[Report, dict[str, Iterable[Entry]]]:
+def check_sizes(path: StoragePath) -> tuple[Report, dict[str, Iterable[Entry]]]:
     """Check all that takes no reading of data. Returns also the records, by file."""
     files: dict[str, Iterable[Entry]] = {}
 
@@ -99,7 +97,7 @@ def _sealed_entry(file: str, span: tuple[int, int, int]) -> Entry:
 
 
 def _indexed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
-    stubs = index.load(report.path)
+    stubs = _load_index(report.path)
     listed = sorted(index.entries(stubs), key=lambda entry: (entry.file, entry.offset))
     if key := index.badly_tiled(stubs, {entry.key for entry in listed}):
         report.note(f"the chunks of {key!r} overlap or leave a gap", unrecognized=True)
@@ -114,6 +112,11 @@ def _indexed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
             yield name, entries
 
 
+def _load_index(folder: StoragePath) -> Any:
+    with (folder / INDEX).open() as stream:
+        return unpickler.load(stream)
+
+
 def _check_size(
     report: Report, name: str, needed: int, *, exactly: bool = False, key: str | None = None
 ) -> bool:
@@ -122,7 +125,7 @@ def _check_size(
     with report.checking(name, key):
         if os.path.isabs(name) or ".." in Path(name).parts or "\0" in name:
             raise Unknown("it lies outside the checkpoint, and was not opened")
-        size = os.stat(report.path / name).st_size
+        size = (report.path / name).stat().size
         if size < needed:
             raise Damage(parser.past_the_end(needed, size))
         if size > needed and exactly:
@@ -143,59 +146,53 @@ def check_records(
     """Check some records of one file."""
     name = batch[0].file
     with report.checking(name):
-        source = Source(str(report.path / name))
+        source = (report.path / name).source()
+        source.on_progress = tick
         for entry in batch:
             tick(0)
             try:
-                _check_record(report, source, entry, quick, tick)
+                _check_entry(report, source, entry, quick)
             except (Damage, Unknown):
                 with report.checking(name, entry.key or _key_of(report.path, entry)):
                     raise
 
 
-def _check_record(report: Report, source: Source, entry: Entry, quick: bool, tick: Tick) -> None:
-    offset, length = entry.offset, entry.length
+def _check_entry(report: Report, source: Source, entry: Entry, quick: bool) -> None:
+    offset, length, sealed = entry.offset, entry.length, entry.crc
     if not 0 <= offset <= offset + length <= source.size:
         raise Damage(parser.past_the_end(offset + length, source.size))
-    if entry.crc is None and entry.opaque:
+    if sealed is None and entry.opaque:
         report.note("records in safetensors or a stream extension were not opened")
         return
-    if _passes_at_speed(source, entry, quick, tick):
+    plain = None
+    if quick or sealed is None:
+        with suppress(Damage, Unknown), parser.Record(source.read, offset, length) as record:
+            plain = (
+                record.layout() if entry.shape is None else record.plain(entry.dtype, entry.shape)
+            )
+    # The data's CRC stands in the record, so that even a quick look finds another save's file.
+    data_crc = plain.crc if plain and quick else None
+    if quick and sealed is not None and data_crc is None and length > _MAX_QUICK_BYTES:
         return
-    if not parser.check_record(source.read, offset, length, entry.crc, skip_data=quick):
+    if not parser.check_record(
+        source, offset, length, sealed, plain, data_crc=data_crc, skip_data=quick
+    ):
         report.note("some records were saved without CRCs, and were not read")
-    elif entry.shape is not None:
+    elif plain is None and entry.shape is not None:
         with parser.Record(source.read, offset, length) as record:
             record.check_holds(entry.dtype, entry.shape)
 
 
-def _passes_at_speed(source: Source, entry: Entry, quick: bool, tick: Tick) -> bool:
-    """Take the short ways of seeing that a record is whole. False proves nothing."""
-    if entry.crc is not None and not quick:
-        return source.crc(entry.offset, entry.length, tick) == entry.crc
-    plain, record = None, parser.Record(source.read, entry.offset, entry.length)
-    with suppress(Damage, Unknown), record:
-        plain = record.layout() if entry.shape is None else record.plain(entry.dtype, entry.shape)
-    if plain is None or plain.crc is None:
-        return entry.crc is not None and entry.length > _MAX_QUICK_BYTES
-    start = entry.offset + len(plain.head)
-    if entry.crc is None:
-        return quick or source.crc(start, plain.size, tick) == plain.crc
-    # The data's CRC stands in the record, so that even a quick look finds another save's file.
-    tail = source.read(start + plain.size, entry.length - len(plain.head) - plain.size)
-    return records.record_crc(plain.head, plain.size, plain.crc, tail) == entry.crc
-
-
-def _key_of(folder: Path, entry: Entry) -> str | None:
+def _key_of(folder: StoragePath, entry: Entry) -> str | None:
     """Name the tensor in a sealed record. Only the index knows it."""
     with suppress(OSError), _reading_keys:
-        changed = os.stat(folder / INDEX).st_ctime_ns
+        changed = (folder / INDEX).stat().ctime_ns
         return _keys(folder, changed).get((entry.file, entry.offset))
     return None
 
 
 @functools.lru_cache(1)
-def _keys(folder: Path, changed: int) -> dict[tuple[str, int], str | None]:
+def _keys(folder: StoragePath, changed: int) -> dict[tuple[str, int], str | None]:
     with suppress(Damage, Unknown):
-        return {(each.file, each.offset): each.key for each in index.entries(index.load(folder))}
+        return {(each.file, each.offset): each.key for each in index.entries(_load_index(folder))}
     return {}

@@ -6,12 +6,11 @@ import mmap
 import os
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from .. import log, settings
+from .. import log, settings, threads
 from ..format import records
 from ..settings import MIB
 
@@ -102,8 +101,7 @@ def _pin(slabs: list[Slab], device: torch.device) -> None:
 
     # On other threads even for one slab: CUDA keeps a failure as the calling thread's last
     # error, and the training loop's next kernel launch would report it as its own.
-    with ThreadPoolExecutor(min(len(slabs), thread_count()), "ckpt-pin") as threads:
-        list(threads.map(pin, slabs))
+    threads.run_all("pin", [functools.partial(pin, slab) for slab in slabs], thread_count())
     if failed.is_set():
         log.logger.warning("rank %d: cannot pin host memory; copying without it", log.rank())
 

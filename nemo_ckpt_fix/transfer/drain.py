@@ -1,27 +1,26 @@
 """A snapshot within the GPU, which a thread drains to the host while training goes on."""
 
-import atexit
 import functools
 import os
 import threading
-from collections import deque
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from .. import settings, threads
+from .. import settings
+from ..progress import Progress
 from ..settings import MIB
 from . import buffers, gpu, segments
 from .buffers import SLAB, Slab
+from .pipeline import Pipeline
 
 #: Slabs under way at once. Training's torch.cuda.synchronize() has to wait for that many.
 _BATCH = 8
-_TIMEOUT = 600.0
 #: For the next save, a fork and exit, which then go on without it.
 _SHORT_TIMEOUT = 60.0
 
-_latest: threading.Thread | None = None
+_latest: "Drain | None" = None
 
 
 @functools.cache
@@ -51,12 +50,12 @@ class Drain:
 
     def __init__(self, slabs: int) -> None:
         self._blocks: list[torch.Tensor] = []
-        self._held: deque[tuple[torch.Tensor, Slab]] = deque()
+        self._held: list[tuple[torch.Tensor, Slab]] = []
         self._from: list[torch.Tensor] = []
         self._to: list[torch.Tensor] = []
-        self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
-        self._drained = True
+        self._pipeline: Pipeline | None = None
+        self._drained = threading.Event()
+        self._error: Exception | None = None
         if slabs and settings.current().gpu_snapshot_mb:
             _wait()  # The budget is for all saves in flight.
             self._gpu = torch.cuda.current_device()
@@ -81,44 +80,42 @@ class Drain:
 
     def start(self) -> None:
         global _latest
-        if self._held:
-            self._drained = False
-            _latest = self._thread = threads.try_to_start(self._run_in_the_background, "drain")
-            if self._thread is None:
-                self._run()
-
-    def _run_in_the_background(self) -> None:
-        gpu.ignore_graph_captures()
-        self._run()
-
-    def _run(self) -> None:
-        try:
-            with torch.cuda.device(self._gpu), torch.cuda.stream(_stream(self._gpu)):
-                while self._held:
-                    self._move([self._held.popleft() for _ in range(min(_BATCH, len(self._held)))])
-            self._drained = True
-        except BaseException as error:
-            self._error = error
-            self._held.clear()
+        held, self._held = self._held, []
+        if not held:
+            return
+        _latest = self
+        with Pipeline("drain", 1, Progress(), "the snapshot has not left the GPU") as pipeline:
+            pipeline.submit(gpu.ignore_graph_captures)
+            for start in range(0, len(held), _BATCH):
+                pipeline.submit(functools.partial(self._move, self._gpu, held[start:][:_BATCH]))
+            pipeline.submit(self._drained.set)
+        self._pipeline = pipeline
 
     @staticmethod
-    def _move(batch: list[tuple[torch.Tensor, Slab]]) -> None:
+    def _move(device: int, batch: list[tuple[torch.Tensor, Slab]]) -> None:
         blocks = [block for block, _ in batch]
-        torch._foreach_copy_([slab.tensor for _, slab in batch], blocks, non_blocking=True)
-        buffers.mark(blocks[0].device).synchronize()
+        with torch.cuda.device(device), torch.cuda.stream(_stream(device)):
+            torch._foreach_copy_([slab.tensor for _, slab in batch], blocks, non_blocking=True)
+            buffers.mark(blocks[0].device).synchronize()
+
+    def wait(self) -> None:
+        if self._pipeline:
+            self._drained.wait(_SHORT_TIMEOUT)
 
     def finish(self) -> None:
-        """Returns only once the slabs hold the snapshot."""
-        if self._thread:
-            self._thread.join(settings.current().timeout or _TIMEOUT)
-        if not self._drained:
-            raise self._error or RuntimeError("the snapshot has not left the GPU")
+        """Return only once the slabs hold the snapshot."""
+        if self._pipeline and not self._error:
+            try:
+                self._pipeline.finish()
+            except Exception as error:
+                self._error = error
+        if self._error:
+            raise self._error
 
 
-@atexit.register
 def _wait() -> None:
     if _latest:
-        _latest.join(_SHORT_TIMEOUT)
+        _latest.wait()
 
 
 os.register_at_fork(before=_wait)  # The child may be the one that writes, and has no CUDA.

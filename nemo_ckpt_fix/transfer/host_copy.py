@@ -2,14 +2,14 @@
 
 import ctypes
 import mmap
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 
+from ..progress import Progress
 from . import buffers
-from .buffers import POOL, SLAB, Slab
+from .buffers import SLAB
+from .pipeline import Pipeline
 
 _HUGE_PAGE = 2 << 20
 #: A Python that was built for old kernels, as conda's is, may not have the name.
@@ -38,9 +38,9 @@ class HostCopy:
 
     def __init__(self, device: torch.device) -> None:
         count = buffers.ring_size() if device.type == "cuda" else 0
-        self._free = POOL.take(count, device)
-        self._busy: deque[tuple[Slab, Future[None]]] = deque()
-        self._threads = ThreadPoolExecutor(max(count, 1), "ckpt-copy")
+        stalled = "nothing has come from the GPU"
+        self._progress = Progress()
+        self._pipeline = Pipeline("copy", count, self._progress, stalled, count, device)
 
     def fetch(self, source: torch.Tensor, targets: list[Target]) -> None:
         """Start the copies. The current stream may overwrite `source` as soon as this returns."""
@@ -61,32 +61,27 @@ class HostCopy:
                 self._start(part, moves)
 
     def _start(self, part: torch.Tensor, moves: list[tuple[torch.Tensor, int, int, int]]) -> None:
-        if not self._free:
-            self._wait_for_oldest()
-        slab = self._free.pop()
+        self._progress.note()
+        slab = self._pipeline.acquire()
         slab.tensor[: len(part)].copy_(part, non_blocking=True)
         arrived = buffers.mark(part.device)
 
         def empty() -> None:
-            torch.cuda.set_device(part.device)  # Or waiting would make a context on GPU 0.
-            arrived.synchronize()
-            for out, to, at, size in moves:
-                # Not copy_(), which would start a team of OpenMP threads from each of ours.
-                ctypes.memmove(out.data_ptr() + to, slab.tensor.data_ptr() + at, size)
+            try:
+                torch.cuda.set_device(part.device)  # Or waiting would make a context on GPU 0.
+                arrived.synchronize()
+                for out, to, at, size in moves:
+                    # Not copy_(), which would start a team of OpenMP threads from each of ours.
+                    ctypes.memmove(out.data_ptr() + to, slab.tensor.data_ptr() + at, size)
+            finally:
+                self._pipeline.release(slab)
 
-        self._busy.append((slab, self._threads.submit(empty)))
-
-    def _wait_for_oldest(self) -> None:
-        slab, emptied = self._busy.popleft()
-        emptied.result()
-        self._free.append(slab)
+        self._pipeline.submit(empty)
 
     def finish(self) -> None:
-        while self._busy:
-            self._wait_for_oldest()
-        self._threads.shutdown()
-        POOL.give(self._free)
+        self._progress.note()
+        self._pipeline.finish()
 
-    def abandon(self) -> None:
-        """Without waiting: a copy may be queued behind a collective that will never end."""
-        self._threads.shutdown(wait=False)
+    def close(self) -> None:
+        """End without waiting: a copy may be queued behind a collective that will never end."""
+        self._pipeline.close()

@@ -1,24 +1,37 @@
 """One rank's share of one save, as work in the background that has a deadline."""
 
-import atexit
+import os
+import pickle
 import queue
+import tempfile
 import threading
 import time
+import uuid
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .. import settings
+from .. import progress, threads
 from ..errors import NotRetryable
 from ..format.seal import SealedFile
-from ..log import logger, rank
-from ..progress import Ticker
+from ..progress import STORAGE, Progress
+from ..storage.paths import StoragePath
 from . import gpu
-from .datafile import Location
-from .results import Slot
 
-_TIMEOUT_AT_EXIT = 60.0
+_EMPTY = object()
+_slots: "weakref.WeakValueDictionary[str, Slot]" = weakref.WeakValueDictionary()
+#: Those that have been started, or that hold a snapshot.
+ACTIVE: "weakref.WeakSet[Job]" = weakref.WeakSet()
+
+
+class Location(NamedTuple):
+    """Where an item's record lies."""
+
+    key: object
+    file: str
+    offset: int
+    length: int
 
 
 class Written(NamedTuple):
@@ -27,50 +40,49 @@ class Written(NamedTuple):
     #: Only from our own writer.
     locations: list[Location]
     #: How many files had to be written again.
-    rewrites: int
+    rewrites: int = 0
 
 
 class Job:
-    """A subclass says how to write, in `_write`. It may be started in another process."""
+    """Runs a function that writes, on a thread. It may be started in another process."""
 
-    def __init__(self, folder: str, size: int) -> None:
-        self.folder, self.size = folder, size
-        self.ticker = Ticker(f"saving {folder!r}: the ranks have written")
+    def __init__(
+        self, folder: StoragePath, size: int, function: Callable[[], Written] | None = None
+    ) -> None:
+        self.folder, self.size, self.function = folder, size, function
+        self.progress = Progress(f"saving {str(folder)!r}: the ranks have written")
         self._slot = Slot()
+        self._gpu = gpu.current()
+        self._is_started = False
         self._leader: threading.Thread | None = None
         self._wrapper: threading.Thread | None = None
         self._stopped: BaseException | None = None
-        self._progress_at = time.monotonic()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_leader": None, "_wrapper": None}
-
-    def _prepare(self) -> None:
-        """Do what has to be done on the caller's thread."""
+        return {**vars(self), "_leader": None, "_wrapper": None, "_gpu": None}
 
     def _write(self) -> Written:
-        raise NotImplementedError
+        assert self.function is not None
+        return self.function()
 
     def _release(self) -> None:
         """Let go of the data, once nothing more will be written."""
-
-    def _active_until(self) -> float:
-        """Return until when the work is known, or taken, to go on."""
-        return self._progress_at
+        self.function = None
 
     def start(self) -> None:
-        if self._leader or self._stopped:
+        if self._is_started or self._stopped:
             return
-        self._prepare()
-        self._progress_at = time.monotonic()
-        self._leader = spawn(self._lead)
-        _running.add(self)
+        self._is_started = True
+        self.progress.note()
+        self._leader = _start(self._lead)
+        ACTIVE.add(self)
 
     def _lead(self) -> None:
         try:
             written = self._write()
             self._slot.put(self._stopped or written)
         except BaseException as error:
+            self._stop(error)
             self._slot.put(error)
         finally:
             self._release()
@@ -84,7 +96,8 @@ class Job:
             except BaseException as error:
                 self._stop(error)
 
-        self._wrapper = spawn(run)
+        self.progress.note()
+        self._wrapper = _start(run)
 
     def _awaited(self) -> threading.Thread | None:
         if self._wrapper and self._wrapper is not threading.current_thread():
@@ -100,16 +113,17 @@ class Job:
     def written(self) -> int:
         return 0 if self.running else self.size
 
-    def wait(self, seconds: float, stall: float) -> None:
-        """Wait that long at most. A job that has written nothing for `stall` seconds fails."""
+    def wait(self, seconds: float, timeout: float | None = None) -> None:
+        """Wait that long at most. A job that has written nothing for the timeout fails."""
         if self.running and (thread := self._awaited()):
             thread.join(seconds)
-        if self.running and time.monotonic() - self._active_until() > stall:
-            self._stop(TimeoutError(f"nothing written to {self.folder!r} for {stall:g} s"))
+        timeout = timeout or progress.timeout()
+        if self.running and time.monotonic() > self.progress.until + timeout:
+            self._stop(TimeoutError(f"nothing written to {str(self.folder)!r} for {timeout:g} s"))
 
-    def finish(self, stall: float) -> None:
+    def finish(self, timeout: float | None = None) -> None:
         while self.running:
-            self.wait(1, stall)
+            self.wait(1, timeout)
 
     @property
     def failed(self) -> bool:
@@ -136,8 +150,10 @@ class Job:
             self._release()
 
     def _join(self, leader: threading.Thread) -> None:
-        """Wait for a job that has been stopped to touch no more files."""
-        raise NotImplementedError
+        """Wait for a function, which cannot be stopped, so that its files can be deleted."""
+        while leader.is_alive() and time.monotonic() < self.progress.deadline():
+            STORAGE.note()
+            leader.join(0.1)
 
     def _outcome(self) -> Written | BaseException | None:
         with suppress(queue.Empty):
@@ -148,24 +164,65 @@ class Job:
         self._stopped = self._stopped or error
 
 
-def spawn(target: Callable[[], object]) -> threading.Thread:
+def _start(target: Callable[[], object]) -> threading.Thread | None:
+    """Run it on a daemon thread, or here and now if Python is exiting and starts none."""
+
     def run() -> None:
         gpu.ignore_graph_captures()
         target()
 
-    # A daemon, so that dead storage cannot keep the process from ending.
-    thread = threading.Thread(target=run, name="ckpt-write", daemon=True)
-    thread.start()
+    if (thread := threads.try_to_start(run, "write")) is None:
+        target()
     return thread
 
 
-_running: "weakref.WeakSet[Job]" = weakref.WeakSet()
+class Slot:
+    """Carries one save's results from whoever writes it to whoever finalizes it.
+
+    It has what upstream uses of a queue, but reading does not empty it, so a retry can read again.
+    A writer that a caller has forked or spawned leaves a temporary file, which holds any size,
+    outlasts that writer, and needs no helper process.
+    """
+
+    def __init__(self) -> None:
+        self._path, self._owner = "", os.getpid()
+        self._value: Any = _EMPTY
+        with suppress(FileNotFoundError):  # Our own threads need no temporary directory.
+            self._path = os.path.join(tempfile.gettempdir(), f"ckpt-results-{uuid.uuid4().hex}")
+            _slots[self._path] = self
+            weakref.finalize(self, _remove, self._path, self._owner)
+
+    def put(self, value: Any) -> None:
+        if os.getpid() == self._owner:
+            self._value = value
+            return
+        with tempfile.NamedTemporaryFile(dir=os.path.dirname(self._path), delete=False) as stream:
+            pickle.dump(value, stream)
+        os.replace(stream.name, self._path)
+
+    def get_nowait(self) -> Any:
+        if self._value is _EMPTY:
+            try:
+                with open(self._path, "rb") as stream:
+                    self._value = pickle.load(stream)
+            except FileNotFoundError:
+                raise queue.Empty from None
+            _remove(self._path, self._owner)
+        return self._value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self._path, self._owner)
 
 
-@atexit.register
-def _finish_at_exit() -> None:
-    """Finished rather than stopped: another exit handler may still finalize the save."""
-    for job in list(_running):
-        if job.running:
-            logger.warning("rank %d: exiting with a save in flight; waiting for its files", rank())
-            job.finish(min(settings.current().timeout or _TIMEOUT_AT_EXIT, _TIMEOUT_AT_EXIT))
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(OSError):
+            os.unlink(path)
+
+
+def _find(path: str, owner: int) -> Slot:
+    slot = _slots.get(path)
+    if slot is None:
+        slot = Slot.__new__(Slot)
+        slot._path, slot._owner, slot._value = path, owner, _EMPTY
+    return slot

@@ -7,26 +7,25 @@ import functools
 import io
 import itertools
 import math
-import os
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from queue import Empty
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import settings, threads
+from .. import settings
 from ..errors import Damage, Unknown
 from ..format import parser, records
 from ..format.parser import Layout, past_the_end
-from ..progress import STORAGE, Ticker
+from ..progress import STORAGE, Progress
+from ..settings import MIB
+from ..storage.paths import Source, StoragePath
 from ..storage.report import Problem, log_passing_fault
-from ..storage.source import Source, refresh
 from . import boxes, buffers
 from .boxes import Box, Target
-from .buffers import POOL, SLAB, Slab
+from .buffers import SLAB, Slab
+from .pipeline import Pipeline
 
 #: A record's data is aligned to this from the record's start.
 _ALIGNMENT = 64
@@ -44,8 +43,6 @@ class Record:
     #: The ReadItems that it serves. Without any, it is only checked.
     items: list[Any] = field(default_factory=list)
     layout: Layout | None = None
-    #: What follows the data of a sealed record that is read in boxes.
-    tail: bytes = b""
     #: What is wrong with it.
     problem: str = ""
     has_crc: bool = True
@@ -67,78 +64,65 @@ class _Part(NamedTuple):
 
 
 class Reader:
-    def __init__(self, folder: str, planner: Any, stall: float) -> None:
-        self._folder, self._planner, self._stall = folder, planner, stall
+    def __init__(self, folder: StoragePath, planner: Any) -> None:
+        self._folder, self._planner = folder, planner
         self._layouts = parser.Layouts()
-        self._ticker = Ticker(f"loading {folder!r}: rank 0 has read")
+        self._progress = Progress(f"loading {str(folder)!r}: rank 0 has read")
         #: Of the record whose boxes are arriving.
         self._target: Target | None = None
         self._crc = 0
         self._gpus: set[torch.device | None] = set()
 
     def read(self, wanted: list[Record]) -> None:
-        """Sets each record's `problem` or `delivered`. A problem has been seen twice."""
+        """Set each record's `problem` or `delivered`. A problem has been seen twice."""
         self._pass(sorted(wanted, key=lambda record: (record.file, record.offset)))
         failed = [(record, record.problem) for record in wanted if record.problem]
         for name in {record.file for record, _ in failed}:
-            refresh(os.path.join(self._folder, name))
+            (self._folder / name).refresh()
         self._pass([record for record, _ in failed])
         if cured := [Problem(r.file, r.key, problem) for r, problem in failed if not r.problem]:
             log_passing_fault(self._folder, cured[0])
 
     def _pass(self, wanted: list[Record]) -> None:
-        total, done = sum(record.length for record in wanted), 0
+        if not wanted:
+            return
+        total, asked, done = sum(record.length for record in wanted), 0, 0
         gpu = torch.cuda.is_initialized() and any(each.is_tensor and each.items for each in wanted)
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else None
         # Two more than the threads: one to start copies from, and one that the GPU is reading.
-        most = min(buffers.thread_count() + 2, settings.current().staging_mb * settings.MIB // SLAB)
-        free = POOL.take(min(most, max(total, 0) // SLAB + 1) if wanted else 0, device)
-        copying: deque[tuple[Slab, list[torch.cuda.Event]]] = deque()
-        busy: deque[tuple[Slab, list[_Part], threads.Outcome]] = deque()
+        slabs = min(buffers.thread_count() + 2, settings.current().staging_mb * MIB // SLAB)
+        slabs = min(slabs, max(total, 0) // SLAB + 1)
+        threads, stalled = (
+            min(slabs, buffers.thread_count()),
+            f"nothing read from {str(self._folder)!r}",
+        )
 
         def deliver_oldest() -> None:
             nonlocal done
-            STORAGE.note(sum(part.length for _, parts, _ in busy for part in parts))
-            slab, parts, outcome = busy.popleft()
-            for part, crc in zip(parts, self._wait(outcome), strict=True):
+            STORAGE.note(asked - done)
+            source, parts, slab, crcs = pipeline.next_result()
+            for part, crc in zip(parts, crcs, strict=True):
                 STORAGE.note(part.length)
-                self._deliver(part, crc, slab)
+                self._deliver(source, part, crc, slab)
                 done += part.length
-            copying.append((slab, [buffers.mark(each) for each in self._gpus if each]))
+            pipeline.release(slab, [buffers.mark(each) for each in self._gpus if each])
             self._gpus.clear()
-            self._ticker.tick(done, total)
+            self._progress.log(done, total)
 
-        def free_oldest() -> None:
-            while busy and len(copying) < 2:
-                deliver_oldest()
-            slab, events = copying.popleft()
-            for event in events:
-                event.synchronize()
-            free.append(slab)
-
-        with threads.pool(min(len(free), buffers.thread_count()), "read") as submit:
+        with Pipeline("read", threads, STORAGE, stalled, slabs, device) as pipeline:
             for source, parts in self._plan(wanted):
-                if not free:
-                    free_oldest()
-                fill = functools.partial(self._fill, source, parts, slab := free.pop())
-                busy.append((slab, parts, submit(fill)))
-            while busy or copying:
-                free_oldest()
-        POOL.give(free)  # Not after an error, when a thread or the GPU may still be using them.
-
-    def _wait(self, outcome: threads.Outcome) -> Any:
-        deadline = STORAGE.until + self._stall
-        try:
-            return threads.collect(outcome, lambda: deadline)
-        except Empty:
-            raise TimeoutError(
-                f"nothing read from {self._folder!r} for {self._stall:g} s"
-            ) from None
+                while pipeline.pending and pipeline.free < 2:
+                    deliver_oldest()
+                asked += sum(part.length for part in parts)
+                pipeline.submit(functools.partial(self._fill, source, parts, pipeline.acquire()))
+            while pipeline.pending:
+                deliver_oldest()
+            pipeline.finish()
 
     def _plan(self, wanted: list[Record]) -> Iterator[tuple[Source, list[_Part]]]:
         """What goes into each slab: small records of one file, or one box of a large one."""
         for name, in_file in itertools.groupby(wanted, lambda record: record.file):
-            source = Source(os.path.join(self._folder, name))
+            source = (self._folder / name).source()
             parts: list[_Part] = []
             used = 0
             for record in in_file:
@@ -161,11 +145,8 @@ class Reader:
         with suppress(Damage, Unknown), parsed:
             self._understand(record, parsed.layout() if record.is_tensor else None)
         if (layout := record.layout) is None:
-            self._check_slowly(record, source.read, record.offset)
+            self._check(record, source, record.offset)
             return
-        if record.crc is not None:
-            end = len(layout.head) + layout.size
-            record.tail = source.read(record.offset + end, record.length - end)
         width = records.DTYPES[layout.dtype][1]
         # Once for each, because planners keep state from one item's resolve until its commit.
         for item in record.items or [None]:
@@ -178,57 +159,47 @@ class Reader:
     @staticmethod
     def _understand(record: Record, layout: Layout | None) -> Layout | None:
         if layout and layout.size and all(boxes.holds(layout.shape, each) for each in record.items):
-            record.layout, record.has_crc = layout, (record.crc, layout.crc) != (None, None)
+            record.layout = layout
         return record.layout
 
-    def _fill(self, source: Source, parts: list[_Part], slab: Slab) -> list[int]:
-        """On a thread. Returns the CRC of each part's data."""
+    def _fill(
+        self, source: Source, parts: list[_Part], slab: Slab
+    ) -> tuple[Source, list[_Part], Slab, list[int]]:
+        """Read parts into a slab, on a thread. Returns also the CRC of each that is a box."""
         views = [slab.view[part.at : part.at + part.length] for part in parts]
         first = 0
         for last, part in enumerate(parts, 1):
             if last == len(parts) or parts[last].offset != part.offset + part.length:
                 end = parts[first].offset + source.fill(parts[first].offset, views[first:last])
-                for each in parts[first:last] if end < part.offset + part.length else ():
-                    each.record.problem = past_the_end(part.offset + part.length, end)
+                if end < part.offset + part.length:
+                    for each in parts[first:last]:
+                        each.record.problem = past_the_end(part.offset + part.length, end)
                 first = last
-        return [self._check(part, view) for part, view in zip(parts, views, strict=True)]
+        return source, parts, slab, list(map(self._check_part, parts, views))
 
-    def _check(self, part: _Part, view: memoryview) -> int:
+    def _check_part(self, part: _Part, view: memoryview) -> int:
         """Return the CRC of a box. A whole record is checked here."""
-        record = part.record
         if part.box is not None:
             return records.checksum(view)
         with suppress(Damage, Unknown):
-            self._understand(record, self._layouts.of(view) if record.is_tensor else None)
-        if record.crc is not None:
-            passes = records.checksum(view) == record.crc
-        elif layout := record.layout:
-            data = view[len(layout.head) : len(layout.head) + layout.size]
-            passes = layout.crc is None or records.checksum(data) == layout.crc
-        else:
-            passes = False
-        if not passes:
-            self._check_slowly(record, lambda at, size: bytes(view[at : at + size]), 0)
+            self._understand(part.record, self._layouts.of(view) if part.record.is_tensor else None)
+        self._check(part.record, parser.Memory(view), 0)
         return 0
 
     @staticmethod
-    def _check_slowly(record: Record, read: parser.Read, offset: int) -> None:
+    def _check(
+        record: Record, source: parser.Readable, offset: int, data_crc: int | None = None
+    ) -> None:
         try:
-            record.has_crc = parser.check_record(read, offset, record.length, record.crc)
+            record.has_crc = parser.check_record(
+                source, offset, record.length, record.crc, record.layout, data_crc=data_crc
+            )
         except Damage as damage:
             record.problem = record.problem or str(damage)
         except Unknown:
             record.has_crc = False
 
-    def _check_boxes(self, record: Record, layout: Layout) -> None:
-        """Check a large record, once the CRC of all its data is known."""
-        problem = "" if layout.crc in (None, self._crc) else parser.WRONG_CRC
-        if record.crc is not None:
-            crc = records.record_crc(layout.head, layout.size, self._crc, record.tail)
-            problem = "" if crc == record.crc else problem or parser.NOT_AS_SEALED
-        record.problem = record.problem or problem
-
-    def _deliver(self, part: _Part, crc: int, slab: Slab) -> None:
+    def _deliver(self, source: Source, part: _Part, crc: int, slab: Slab) -> None:
         record, layout = part.record, part.record.layout
         if layout is None:
             if not record.is_tensor and not record.problem:
@@ -243,7 +214,7 @@ class Reader:
         if part.box:
             self._crc = records.join_crcs(self._crc, crc, part.length) if any(box.starts) else crc
             if last:
-                self._check_boxes(record, layout)
+                self._check(record, source, record.offset, self._crc)
         if not record.items:
             return
         values = slab.values(part.at + (0 if part.box else len(layout.head)), dtype, box.sizes)

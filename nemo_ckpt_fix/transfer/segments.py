@@ -47,7 +47,7 @@ _making = threading.Lock()
 class Piece:
     """Some or all of one item."""
 
-    key: int
+    key: object
     source: Source
     #: None if the source is, or becomes, a whole record.
     framing: records.Framing | None = None
@@ -170,7 +170,7 @@ def _serialize(piece: Piece, copy: torch.Tensor | bytes) -> Prepared:
     return Prepared(piece, record, records.checksum(record))
 
 
-def whole(key: int, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
+def whole(key: object, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
     """`shape` is the one to save a tensor with, if not its own."""
     if isinstance(item, bytes):
         return Piece(key, item, None, len(item))

@@ -2,61 +2,107 @@
 
 import functools
 import itertools
-import os
 import threading
-import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
 
-from .. import threads
 from ..errors import is_transient_io_error
-from ..storage import durable
+from ..format import records
+from ..format.seal import SealedFile
+from ..progress import Progress
+from ..storage.paths import Buffer, Sink, StoragePath, name_file, should_retry
 from . import buffers, gpu
 from .buffers import POOL, Slab
-from .datafile import DataFile
 from .drain import Drain
-from .job import Job, Written
-from .segments import Segment, batches
-
-_Task = tuple[DataFile, int, list[Segment], bool]
+from .job import ACTIVE, Job, Location, Written
+from .pipeline import Pipeline
+from .segments import Prepared, Segment, batches
 
 #: How long to wait for a thread that is stuck in a system call before leaving it behind.
 _JOIN_TIMEOUT = 10.0
 
 
-def open_new(path: str) -> Any:
-    """For a place that must be empty: never truncate a file that some other save put there."""
-    return open(path, "xb", buffering=0)
+class DataFile:
+    """One data file being written. Its segments arrive from several threads, and go in in order."""
 
+    def __init__(self, path: StoragePath, segments: list[Segment], exclusive: bool) -> None:
+        self.path, self.batches, self._exclusive = path, batches(segments), exclusive
+        self.locations: list[Location] = []
+        self.error: BaseException | None = None
+        self.sink: Sink | None = None
+        self.size = 0
+        self._planned_size = sum(piece.size for segment in segments for piece in segment.pieces)
+        self._record_crcs: list[int] = []
+        self._turn = threading.Condition()
+        self._next = self._record_start = self._crc = self._data_size = 0
 
-def open_over(path: str) -> Any:
-    return open(path, "wb", buffering=0)
+    def append(self, index: int, pieces: list[Prepared], progress: Progress) -> None:
+        with self._turn:
+            self._turn.wait_for(lambda: self._next == index or self.error is not None)
+            if self.error is not None:
+                return
+        if self.sink is None:
+            self.sink = self.path.create(exclusive=self._exclusive, size=self._planned_size)
+        parts = self._frame(pieces)
+        progress.note(sum(map(len, parts)))
+        self.sink.write(parts)
+        if index == len(self.batches) - 1:
+            progress.note(self.size)
+            self.sink.finish()
+        progress.note()
+        with self._turn:
+            self._next += 1
+            self._turn.notify_all()
+
+    def fail(self, error: BaseException) -> None:
+        with self._turn:
+            self.error = self.error or name_file(error, self.path)
+            self._turn.notify_all()
+
+    def sealed(self) -> SealedFile:
+        lengths = [each.length for each in self.locations]
+        return SealedFile.of(self.path.name, lengths, self._record_crcs)
+
+    def _frame(self, pieces: list[Prepared]) -> list[Buffer]:
+        parts: list[Buffer] = []
+        name = self.path.name
+        for piece, data, crc in pieces:
+            framing = piece.framing
+            if piece.first:
+                self._record_start, self._crc, self._data_size = self.size, crc, len(data)
+            else:
+                self._crc = records.join_crcs(self._crc, crc, len(data))
+                self._data_size += len(data)
+            head = framing.head if framing and piece.first else b""
+            tail = framing.close(self._crc) if framing and piece.last else b""
+            parts += (head, data, tail)
+            self.size += len(head) + len(data) + len(tail)
+            if piece.last:
+                length = self.size - self._record_start
+                self.locations.append(Location(piece.key, name, self._record_start, length))
+                if framing:
+                    crc = records.record_crc(framing.head, self._data_size, self._crc, tail)
+                self._record_crcs.append(crc)
+        return parts
 
 
 class WriteJob(Job):
     """Until snapshot() is called, it reads the caller's tensors as they are when it runs."""
 
     def __init__(
-        self, folder: str, files: dict[str, list[Segment]], opener: Callable[[str], Any]
+        self, folder: StoragePath, files: dict[str, list[Segment]], *, exclusive: bool
     ) -> None:
-        self._files, self._opener = files, opener
+        """With `exclusive`, a file that some other save has put there is an error."""
+        self._files, self._exclusive = files, exclusive
         super().__init__(folder, sum(segment.size for segment in self._segments()))
-        self._is_snapshot = False
-        self._slabs: list[Slab] = []
-        self._drain = Drain(0)
+        self._snapshot: list[Slab] | None = None
+        self._drain: Drain | None = None
         self._open: list[DataFile] = []
-        self._tasks: deque[_Task] = deque()
-        # A new thread is on GPU 0, and would make a context there.
-        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        self._thread_count = buffers.ring_size()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._drain.finish()
-        return super().__getstate__() | {"_slabs": [], "_drain": Drain(0), "_gpu": None}
+        self._wait_for_drain()
+        return super().__getstate__() | {"_snapshot": self._snapshot and [], "_drain": None}
 
     def snapshot(self) -> None:
         """Copy every value to memory that only this job can see."""
@@ -73,27 +119,17 @@ class WriteJob(Job):
         finally:
             gpu.wait_for_all()
         drain.start()
-        self._slabs, self._drain, self._is_snapshot = slabs, drain, True
-        # In the background, more threads than files would only take cores from training.
-        self._thread_count = min(buffers.thread_count(), len(self._files))
+        self._snapshot, self._drain = slabs, drain
+        ACTIVE.add(self)
 
-    def _prepare(self) -> None:
-        segments = self._segments()
-        self._thread_count = max(min(self._thread_count, len(segments)), 1)
-        if not self._is_snapshot:
-            on_gpus = [segment for segment in segments if segment.gpu]
-            for segment in on_gpus:
-                segment.flatten()  # Here, where no thread has to wait for the GIL.
-            gpu.wait_for_all()
-            self._slabs = POOL.take(self._thread_count, on_gpus[0].gpu if on_gpus else None)
-        self._plan(list(self._files))
+    def finish(self, timeout: float | None = None) -> None:
+        super().finish(timeout)
+        if self._drain and not self._is_started:
+            self._drain.wait()
 
     @property
     def written(self) -> int:
         return sum(file.size for file in self._open) if self.running else self.size
-
-    def _active_until(self) -> float:
-        return max([self._progress_at, *(file.progress.until for file in self._open)])
 
     def _join(self, leader: threading.Thread) -> None:
         leader.join(_JOIN_TIMEOUT)
@@ -101,77 +137,89 @@ class WriteJob(Job):
     def _segments(self) -> list[Segment]:
         return [segment for segments in self._files.values() for segment in segments]
 
+    def _wait_for_drain(self) -> None:
+        if self._drain:
+            self._drain.finish()
+
     def _stop(self, error: BaseException) -> None:
         super()._stop(error)
         for file in self._open:
             file.fail(error)
 
     def _release(self) -> None:
-        for file in self._open:
-            file.abandon()
-        slabs, self._slabs, self._files, self._open = self._slabs, [], {}, []
-        self._tasks.clear()
+        slabs, self._snapshot, self._files, self._open = self._snapshot, None, {}, []
         # After a failure a copy from the GPU, or a forked writer, may still be using them.
-        if isinstance(self._outcome(), Written):
+        if slabs and isinstance(self._outcome(), Written):
             POOL.give(slabs)
 
-    def _plan(self, names: list[str]) -> None:
-        """Queue each file's segments in order, so that a thread only waits for a running one."""
-        self._open = [DataFile(self.folder, name, self._opener) for name in names]
-        columns = []
-        for file in self._open:
-            writes = batches(self._files[file.name])
-            columns.append([(file, i, each, i == len(writes) - 1) for i, each in enumerate(writes)])
-        self._tasks = deque(task for row in itertools.zip_longest(*columns) for task in row if task)
-
-    def _work(self, number: int) -> None:
-        slab = None if self._is_snapshot else self._slabs[number]
-        while not self._stopped:
-            try:
-                file, index, batch, last = self._tasks.popleft()
-            except IndexError:
-                return
-            try:
-                self._drain.finish()
-                if self._gpu is not None and any(each.needs_gpu for each in batch):
-                    torch.cuda.set_device(self._gpu)
-                if file.error is None:
-                    file.append(index, [p for each in batch for p in each.prepare(slab)], last)
-                    self._progress_at = time.monotonic()
-            except BaseException as error:
-                file.fail(error)
-                if not is_transient_io_error(error):
-                    self._stop(error)
-
     def _write(self) -> Written:
-        # From here, so that training does not wait for them to start.
-        work = (functools.partial(self._work, number) for number in range(1, self._thread_count))
-        helpers = [threads.try_to_start(each, "write") for each in work]
+        self._wait_for_drain()
         whole: list[DataFile] = []
-        rewrites = 0
+        names, rewrites = list(self._files), 0
         for retry in itertools.count():
-            self._work(0)
-            for helper in filter(None, helpers):
-                helper.join()
+            self._write_files(names)
             failed = [file for file in self._open if file.error]
             whole += [file for file in self._open if not file.error]
             if not failed or self._stopped:
                 break
-            rewrites += len(failed)
-            self._plan_again(failed, retry)
+            self._start_again(failed, retry)
+            names, rewrites = [file.path.name for file in failed], rewrites + len(failed)
+        if whole and not self._stopped:
+            self.folder.sync()  # Its disk may be this host's own, which no other rank can sync.
         locations = [location for file in whole for location in file.locations]
         return Written([file.sealed() for file in whole], locations, rewrites)
 
-    def _plan_again(self, failed: list[DataFile], retry: int) -> None:
-        """From the first byte, in a new file: what a failed write left cannot be trusted."""
+    def _write_files(self, names: list[str]) -> None:
+        self._open = [DataFile(self.folder / n, self._files[n], self._exclusive) for n in names]
+        # Each file's batches in order, so that a thread only ever waits for a running one.
+        columns = [[(file, index) for index in range(len(file.batches))] for file in self._open]
+        tasks = [task for row in itertools.zip_longest(*columns) for task in row if task]
+        with self._pipeline(len(tasks)) as pipeline:
+            for file, index in tasks:
+                pipeline.submit(functools.partial(self._write_batch, pipeline, file, index))
+            pipeline.results()
+            for file in self._open:
+                if file.sink:
+                    file.sink.abandon()
+            if not any(file.error for file in self._open):
+                pipeline.finish()
+
+    def _pipeline(self, tasks: int) -> Pipeline:
+        stalled = f"nothing written to {str(self.folder)!r}"
+        if self._snapshot is not None:
+            # In the background, more threads than files would only take cores from training.
+            count = min(buffers.thread_count(), len(self._open))
+            return Pipeline("write", count, self.progress, stalled)
+        on_gpus = [segment for segment in self._segments() if segment.gpu]
+        for segment in on_gpus:
+            segment.flatten()  # Here, where no thread has to wait for the GIL.
+        count, device = min(buffers.ring_size(), tasks), on_gpus[0].gpu if on_gpus else None
+        return Pipeline("write", count, self.progress, stalled, count, device)
+
+    def _write_batch(self, pipeline: Pipeline, file: DataFile, index: int) -> None:
+        if self._stopped or file.error:
+            return
+        batch = file.batches[index]
+        slab = pipeline.acquire() if self._snapshot is None else None
+        try:
+            if self._gpu is not None and any(each.needs_gpu for each in batch):
+                torch.cuda.set_device(self._gpu)
+            file.append(index, [p for each in batch for p in each.prepare(slab)], self.progress)
+        except BaseException as error:
+            self.progress.note()
+            file.fail(error)
+            if not is_transient_io_error(error):
+                self._stop(error)
+        finally:
+            if slab:
+                pipeline.release(slab)
+
+    def _start_again(self, failed: list[DataFile], retry: int) -> None:
+        """Delete these files, or raise: what a failed write has left cannot be trusted."""
         error = failed[0].error
         assert error is not None
-        if not durable.should_retry(error, retry, "writing the file again"):
+        if not should_retry(error, retry, "writing the file again"):
             raise error
         for file in failed:
-            file.abandon()
-            if file.created and not self._stopped:
-                with suppress(FileNotFoundError):
-                    os.unlink(file.path)
-        self._progress_at = time.monotonic()
-        self._plan([file.name for file in failed])
+            if file.sink and not self._stopped:
+                file.path.delete()

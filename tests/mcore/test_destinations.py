@@ -1,6 +1,5 @@
 """Whatever a directory held, a save leaves one whole checkpoint in it, and others' files alone."""
 
-import json
 import os
 import shutil
 import signal
@@ -130,8 +129,11 @@ def test_killed_while_replacing(tmp_path):
 @modes
 def test_killed_in_the_commit(tmp_path, mode):
     write_checkpoint(tmp_path, 1)
-    first, second = launch(killed_at("rename", "new/__1_0.distcp", tmp_path, mode))
+    first, second = launch(killed_at("rename", "new/.metadata", tmp_path, mode))
     assert (first.kind, second.kind) == ("died", "raised")
+    if MINOR >= 19:  # That rename would have been the whole commit.
+        assert reload(tmp_path) == 1
+        return
     assert not is_complete(tmp_path)
     assert reload(tmp_path, patched=True) == 2
     assert (reload(tmp_path), leftovers(tmp_path)) == (2, [])
@@ -198,27 +200,6 @@ def test_a_destination_deleted_in_flight_is_an_error(tmp_path):
 
 @modes
 @mcore.needs_msc
-def test_remote_destination(tmp_path, mode):
-    (bucket,) = folders(tmp_path, "bucket")
-    provider = {"type": "file", "options": {"base_path": str(bucket)}}
-    config = tmp_path / "msc.json"
-    config.write_text(json.dumps({"profiles": {"store": {"storage_provider": provider}}}))
-    folders(bucket, "ckpt")
-
-    def remote(rank):
-        mcore.MSC.enable()
-        save(state(4), "msc://store/ckpt", mode)
-        # Stock 0.17 looks for the directory on the local disk, and so loads no remote one.
-        return loaded_step(bucket / "ckpt" if mcore.MINOR == 17 else "msc://store/ckpt")
-
-    outcomes = launch(remote, env={"MSC_CONFIG": config})
-    assert values(outcomes) == [4, 4]
-    assert "without staging or retries: remote storage cannot rename" in outcomes[0].log
-    assert reload(bucket / "ckpt", env={"MSC_CONFIG": config}) == 4
-
-
-@modes
-@mcore.needs_msc
 def test_local_destination_by_way_of_the_remote_storage_client(tmp_path, mode):
     def replace(rank):
         mcore.MSC.enable()
@@ -237,7 +218,7 @@ def test_local_destination_by_way_of_the_remote_storage_client(tmp_path, mode):
 def test_zarr_format(tmp_path):
     outcomes = launch(lambda _: save(state(4), tmp_path, sharded_strategy=("zarr", 1)))
     values(outcomes)
-    assert "without staging or retries: the zarr format" in outcomes[0].log
+    assert "without a commit or retries: the zarr format" in outcomes[0].log
     assert reload(tmp_path) == 4
 
 

@@ -52,7 +52,7 @@ def test_a_file_is_shorter_than_its_writer_said(tmp_path, disable, replacing):
     def lose_the_end(rank, path):
         def step(verb, where):
             if verb == "create" and where.endswith(".metadata.tmp"):
-                shard = os.path.join(os.path.dirname(where), "__1_0.distcp")
+                shard = max(path.glob("__1_*.distcp"), key=lambda each: each.stat().st_mtime_ns)
                 os.truncate(shard, os.path.getsize(shard) - 1)
 
         mcore.fork_the_manager()

@@ -1,5 +1,6 @@
 """Saves that overlap in one directory, or start inside one another, and meet faults there."""
 
+import functools
 import itertools
 import os
 import signal
@@ -100,14 +101,17 @@ def test_a_save_within_a_save(tmp_path, mode, inner_mode):
 def test_a_save_within_a_save_to_the_same_directory(tmp_path):
     def nested(rank):
         seen = []
-        refused = lambda: seen.append(str(caught(save, state(2), tmp_path)))  # noqa: E731
-        save(calling(refused, 1), tmp_path)
-        assert "give it a directory of its own" in seen[0] and loaded_step(tmp_path) == 1
-        inner = lambda: (save(state(4), tmp_path), seen.append(loaded_step(tmp_path)))  # noqa: E731
-        save(calling(inner, 3), tmp_path)
-        return seen[1]
+        for step in (1, 3):
+            inner = functools.partial(save_and_load, step + 1, seen)
+            save(calling(inner, step), tmp_path)
+            seen.append(loaded_step(tmp_path))
+        return seen
 
-    assert run(nested) == [4, 4]
+    def save_and_load(step, seen):
+        save(state(step), tmp_path)
+        seen.append(loaded_step(tmp_path))
+
+    assert run(nested) == [[2, 1, 4, 3]] * 2
     assert (reload(tmp_path), leftovers(tmp_path)) == (3, [])
 
 

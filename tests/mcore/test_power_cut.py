@@ -51,5 +51,7 @@ def test_the_old_checkpoint_or_the_new_and_the_new_once_the_save_returns(tmp_pat
     (found,) = run(
         lambda _: outcomes(tmp_path, mode, replacing), world=1, settings={"files": 2, "threads": 1}
     )
-    before = {(False, 1, 1), (False, None, 2)} if replacing else {(False, None, None)}
+    before = {(False, 1, 1)} if replacing else {(False, None, None)}
+    if replacing and mcore.MINOR < 19:  # With a common.pt, there is a moment without a marker.
+        before.add((False, None, 2))
     assert found == before | {(False, 2, 2), (True, 2, 2)}

@@ -1,29 +1,19 @@
 """Other processes that look at a checkpoint, or load it, while a save replaces it."""
 
 import itertools
-import multiprocessing
 import os
 import sys
 import threading
-from contextlib import contextmanager, suppress
 
 import pytest
 import torch.distributed as dist
 
-from rig import caught, faults, mcore, run, values
+from rig import caught, faults, mcore, run
 from rig.faults import Counter, wait_for
 from rig.mcore import MINOR, dc, folders, loaded_step, on_stock, reload, save, state
+from rig.processes import another_job
 
-
-@contextmanager
-def another_job(function, **options):
-    job = multiprocessing.get_context("fork").Process(target=run, args=(function,), kwargs=options)
-    job.start()
-    try:
-        yield
-    finally:
-        job.join()
-    assert job.exitcode == 0
+has_common_pt = pytest.mark.skipif(MINOR >= 19, reason="this release's commit is a single rename")
 
 
 def before_reading(suffix, call):
@@ -34,43 +24,37 @@ def before_reading(suffix, call):
     sys.addaudithook(audit)
 
 
-def test_a_reader_comes_at_each_step_of_a_rollback(tmp_path):
+def test_a_reader_comes_at_each_step_of_a_save(tmp_path):
     """tests/unit/test_interleavings.py tries every order. These are some, on real checkpoints."""
 
     def sweep(rank):
-        now, found, owner = {}, set(), threading.current_thread()
+        left, found, owner = [0], set(), threading.current_thread()
+
+        def look():
+            assert dc.check_is_distributed_checkpoint(str(path))
+            found.add(dc.load_common_state_dict(str(path))["step"])
 
         def step(verb, where):
-            if threading.current_thread() is not owner or "left" not in now:
-                return
-            if now["failed"]:
-                now["left"] -= 1
-                if now["left"] == 0:
-                    look = dc.check_is_distributed_checkpoint
-                    (reader := threading.Thread(target=look, args=(str(path),))).start()
+            if threading.current_thread() is owner:
+                left[0] -= 1
+                if left[0] == 0:
+                    (reader := threading.Thread(target=look)).start()
                     reader.join()
-            elif verb == "rename" and where.endswith("new/metadata.json"):
-                now["failed"] = True
-                raise faults.os_error("EDQUOT")
 
         faults.on_storage(tmp_path, step)
         for number in itertools.count(1):
             (path,) = folders(tmp_path, str(number))
             save(state(1), path)
-            now.update(left=number, failed=False)
-            expected = 1
-            with suppress(Exception):
-                save(state(2), path)
-                expected = 2
-            came = now.pop("left") <= 0
-            assert loaded_step(path) == expected, number
-            found.add(expected)
+            left[0] = number
+            save(state(2), path)
+            came, left[0] = left[0] <= 0, 0
+            assert (loaded_step(path), mcore.leftovers(path)) == (2, []), number
             if not came:
                 return number, found
 
     ((count, found),) = run(sweep, world=1)
-    assert (count > 6, found) == (True, {1, 2})
-    assert [reload(tmp_path / str(each), world=1) for each in (1, count)] == [2, 1]
+    assert (count > 15, found) == (True, {1, 2})
+    assert reload(tmp_path / str(count), world=1) == 2
 
 
 @pytest.mark.parametrize("retries", [0, 3])
@@ -97,19 +81,21 @@ def test_a_checkpoint_is_replaced_in_the_middle_of_a_load(tmp_path, retries):
 
     stock, patched = folders(tmp_path, "stock", "patched")
     if retries:
-        assert values(overlap(lambda load: on_stock(load, hang_after=20), stock))[1] == "mixed"
+        assert overlap(lambda load: on_stock(load, hang_after=20), stock)[1].value not in (1, 2)
     found = overlap(lambda load: run(load, settings={"retries": retries}), patched)
     assert found == [2, 2] if retries else all("was replaced while" in each for each in found)
+    assert not any("damaged" in str(each) for each in found)
     assert reload(patched) == 2
 
 
+@has_common_pt
 def test_a_read_only_reader_waits_for_a_live_commit(tmp_path):
     mcore.write_checkpoint(tmp_path, 1)
     held, refused = Counter(), Counter()
 
     def replace(rank):
         def step(verb, where):
-            if verb == "rename" and where.endswith("new/__1_0.distcp"):
+            if verb == "rename" and where.endswith("new/.metadata"):
                 held.add()
                 wait_for(lambda: refused.value)
 
@@ -131,9 +117,10 @@ def test_a_read_only_reader_waits_for_a_live_commit(tmp_path):
         assert run(load) == [2, 2]
 
 
+@has_common_pt
 def test_a_read_only_reader_says_why_it_cannot_finish_a_dead_commit(tmp_path):
     def die(verb, where):
-        if verb == "rename" and where.endswith("new/__1_0.distcp"):
+        if verb == "rename" and where.endswith("new/.metadata"):
             os._exit(1)
 
     def look(rank):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.fixes import catalog
 from nemo_ckpt_fix.storage import trackers
-from rig import caught, command, damage, faults, kinds, launch, restarts, run, stale_host, values
+from rig import caught, command, damage, faults, kinds, launch, mount, restarts, run, values
 from rig.mcore import MINOR, on_stock
 from rig.training import TRACKER, Job, checkpointing, step_folder, train
 
@@ -185,20 +185,20 @@ def test_a_marker_of_another_version_is_as_on_stock(folder):
 def test_one_host_has_the_size_that_a_file_had_while_it_was_written(folder, cache, stale, name):
     file = step_folder(folder, 20) / name
     whole = file.read_bytes()
-    with stale_host.mounted(folder, folder.with_name("mount"), cache) as mount:
+    with mount.mounted(folder, folder.with_name("mount"), cache) as view:
         damage.cut_file(file)
-        assert (mount / file.relative_to(folder)).stat().st_size < len(whole)
+        assert (view / file.relative_to(folder)).stat().st_size < len(whole)
         file.write_bytes(whole)
 
         def resume(rank):
-            return Job(mount if rank == stale else folder).load()
+            return Job(view if rank == stale else folder).load()
 
         if cache == "kernel":
             assert "raised" in kinds(on_stock(resume))
         outcomes = launch(resume, settings={"timeout": 5})
     assert "RESUMING" not in outcomes[0].log
     if cache == "kernel":
-        assert values(outcomes) == [20, 20] and "not on a second look" in outcomes[stale].log
+        assert values(outcomes) == [20, 20]
     else:
         assert kinds(outcomes) == ["raised"] * 2 and "is damaged" not in outcomes[0].value
     assert run(lambda _: Job(folder).load()) == [20, 20]
@@ -315,16 +315,6 @@ def test_clean_up_spares_the_last_whole_step(folder, saved, tmp_path, harm):
         bool(harm),
     )
     assert run(lambda _: Job(folder).load()) == [10 if harm else 20] * 2
-
-
-def test_a_format_that_is_not_protected_is_named_once(tmp_path):
-    def start(_):
-        job = Job(tmp_path)
-        job.config.ckpt_format = "torch_dcp"
-        for _ in range(2):
-            caught(job.load)  # The toy has no optimizer, which this format insists on.
-
-    assert launch(start)[0].log.count("the torch_dcp format calls torch directly") == 1
 
 
 def test_the_catalog_names_what_this_release_has():

@@ -127,7 +127,7 @@ def test_an_async_save_fails_at_every_round(tmp_path):
 
         # Polling and the commit run on the host alone, so no allocation can fail in them.
         polling = ("writing", "superseded", "written", "all_reduce")
-        spared = (*polling, "files", "tally", "committed", "done", "last")
+        spared = (*polling, "files", "tally", "committed", "cleaned", "done", "last")
         return at_every_round(lambda n: save(state(n), tmp_path, mcore.DEFAULT), check, spared)
 
     assert run(sweep)[0] == reload(tmp_path) > 12
@@ -175,7 +175,7 @@ def test_a_flattened_tensor_survives_the_first_attempt(tmp_path):
     [
         ("create", "__1_0.distcp", "ESTALE"),
         ("fsync", "__1_0.distcp", "EIO"),
-        ("fsync", ".metadata.tmp", "EIO"),
+        ("fsync", "/.metadata", "EIO"),
     ],
 )
 def test_storage_fails_once(tmp_path, mode, verb, suffix, error):
@@ -185,7 +185,7 @@ def test_storage_fails_once(tmp_path, mode, verb, suffix, error):
         return fired.value
 
     stock, patched = folders(tmp_path, "stock", "patched")
-    if mode == "sync":
+    if mode == "sync" and suffix != "/.metadata":  # Stock syncs it under another name.
         assert "raised" in kinds(on_stock(lambda _: flaky(stock), hang_after=0))
     assert sum(run(lambda _: flaky(patched))) == 1
     assert reload(patched) == 2
@@ -196,12 +196,16 @@ def test_storage_fails_once_at_each_change_that_a_commit_makes(tmp_path, mode):
     mcore.write_checkpoint(tmp_path, 1)
 
     def flaky(rank):
-        failed = set()
+        failed = {("mkdir", str(tmp_path))}  # Upstream's.
 
         def once_each(verb, path):
-            committing = failed or (verb, os.path.basename(path)) == ("mkdir", "old")
-            # A file's failed fsync is another test's, and removing the stage is best effort.
-            if committing and verb in ("mkdir", "create", "rename") and (verb, path) not in failed:
+            # A file's failed fsync is another test's. Upstream's own drafts fail the whole step.
+            is_draft = (verb == "create" and "/new/" in path) or path.endswith(".tmp")
+            if (
+                verb in ("mkdir", "create", "rename")
+                and not is_draft
+                and (verb, path) not in failed
+            ):
                 failed.add((verb, path))
                 raise faults.os_error("EIO")
 
@@ -209,7 +213,7 @@ def test_storage_fails_once_at_each_change_that_a_commit_makes(tmp_path, mode):
         save(state(2), tmp_path, mode)
         return sorted({verb for verb, _ in failed})
 
-    assert run(flaky) == [["create", "mkdir", "rename"], []]
+    assert run(flaky)[0] == ["create", "mkdir", "rename"]
     assert reload(tmp_path) == 2
 
 
@@ -246,7 +250,7 @@ def test_storage_keeps_failing(tmp_path):
     mcore.write_checkpoint(tmp_path, 1)
 
     def hopeless(rank):
-        fired = faults.fail(tmp_path, "write", "__1_0.distcp", "EIO", times=100)
+        fired = faults.fail(tmp_path, "write", ".distcp", "EIO", times=100 * rank)
         assert "Input/output error" in str(caught(save, state(2), tmp_path))
         return fired.value
 

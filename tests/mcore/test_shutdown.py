@@ -9,7 +9,7 @@ import time
 import pytest
 import torch.distributed as dist
 
-from nemo_ckpt_fix.fixes.megatron import shutdown
+from nemo_ckpt_fix.fixes.dcp import shutdown
 from rig import caught, faults, launch, mcore, run, values
 from rig.mcore import is_complete, on_stock, reload, state
 

@@ -33,7 +33,10 @@ ONLY_IN = {
     "megatron.core.dist_checkpointing.strategies.common": range(8, 99),
     "load_sharded_metadata?": range(8, 99),
     "save_integrity_manifest?": range(18, 99),
-    "_get_filesystem_writer?": range(20, 99),
+    "_save_common_dict?": range(7, 8),
+    "TorchCommonSaveStrategy.save_common?": range(8, 17),
+    "save_common?": range(17, 19),
+    "next": (),
     "_get_write_results_queue?": range(8, 17),
     "get_write_results_queue?": range(17, 99),
     "AsyncCallsQueue.warmup_persistent_caller?": range(17, 99),
@@ -51,8 +54,6 @@ def test_the_catalog_names_what_this_release_has():
         module = importlib.import_module(patch.module)
         for target in patch.targets:
             expected = mcore.MINOR in ONLY_IN.get(target, range(99))
-            if target.endswith("storage_meta?"):
-                expected = torch.__version__ >= "2.4"
             path = target.rstrip("?").split(".")
             found = functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
             assert found is not None or not expected, (patch.module, target)
@@ -224,6 +225,9 @@ def test_every_kind_of_value_reloads_with_stock_on_another_world_size(tmp_path, 
 @modes
 @pytest.mark.skipif(not mcore.CACHES_PLANS, reason="this release caches no plans")
 def test_cached_plans_are_used(tmp_path, mode):
+    if mode == "sync" and not mcore.OWN_ASYNC:
+        pytest.skip("this release's sync save caches no plans")
+
     def count_plans(rank):
         planner, made = dc.strategies.torch.MCoreSavePlanner, []
         create = planner.create_global_plan

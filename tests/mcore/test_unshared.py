@@ -1,7 +1,7 @@
-"""Storage that is not one directory shared by all ranks is written as stock writes it."""
+"""Storage that is not one directory which all ranks share."""
 
 import ctypes
-import json
+import functools
 import os
 import shutil
 import subprocess
@@ -10,10 +10,10 @@ import pytest
 
 from nemo_ckpt_fix.storage.verify import verify
 from rig import caught, faults, launch, mcore, run, values
-from rig.mcore import MODES, folders, loaded_step, on_stock, reload, save, state
+from rig.mcore import MODES, folders, on_stock, reload, save, state
 
 modes = pytest.mark.parametrize("mode", MODES)
-WARNING = "saving as stock does, without staging or retries"
+WARNING = "saving as stock does, without a commit or retries"
 CLONE_NEWNS = 0x20000
 
 
@@ -52,10 +52,9 @@ def test_the_parts_are_merged_afterwards(tmp_path, mode, layout):
     if mode == "sync":
         values(on_stock(lambda rank: write(rank, stock, mode), hang_after=20))
         assert reload(merged(stock, disks(stock)) / "2") == 2
-    outcomes = launch(lambda rank: write(rank, patched, mode))
+    outcomes = launch(lambda rank: write(rank, patched, mode), settings={"strict": 1})
     values(outcomes)
-    assert [each.log.count(WARNING) for each in outcomes] == [2, 0]  # One for each path.
-    assert "rank 1 does not see what rank 0 has written there" in outcomes[0].log
+    assert WARNING not in outcomes[0].log
     whole = merged(patched, disks(patched)) / "2"
     assert (reload(whole), mcore.leftovers(whole)) == (2, [])
     assert verify(whole).seal and verify(whole).ok
@@ -77,38 +76,67 @@ def test_one_directory_under_two_names_is_shared(tmp_path):
     assert reload(real) == 2
 
 
-def test_errors_reach_every_rank_and_nothing_is_deleted(tmp_path):
-    parts = folders(tmp_path, "a", "b")
-    (parts[0] / "__7_0.distcp").write_text("another node's, copied here")
+def on_own_disks(parent, function, order=(0, 1), start=run):
+    """Call it with the same path on each rank, behind which lies that rank's disk."""
+    disks = folders(parent, "disk0", "disk1")
 
-    def fail(rank):
-        if mcore.MINOR <= 11:  # As stock, which refuses a directory that is not empty.
-            assert "is not empty" in str(caught(save, state(1), parts[rank]))
-            return True
-        faults.fail(parts[1], "write", ".distcp", "ENOSPC")
-        error = caught(save, state(1), parts[rank])
-        assert not mcore.is_complete(parts[0])
-        save(state(2), parts[rank])
-        return "rank 1: OSError: [Errno 28]" in str(error)
+    def on_rank(rank):
+        own_disk(disks[order[rank]], path := folders(parent, "mount")[0])
+        return function(rank, path)
 
-    assert run(fail) == [True, True]
-    assert (parts[0] / "__7_0.distcp").exists()
-    assert mcore.MINOR <= 11 or reload(merged(tmp_path, parts)) == 2
+    return start(on_rank)
 
 
-def test_strict_mode_stops_before_anything_is_written(tmp_path):
-    parts = folders(tmp_path, "a", "b")
+def held(parent, name):
+    """The step that the disks hold between them, and how many data files."""
+    for disk in folders(parent, "disk0", "disk1"):
+        shutil.copytree(disk, parent / name, dirs_exist_ok=True)
+    return reload(parent / name), len(list((parent / name).glob("*.distcp")))
 
-    def refuse(rank):
-        error = caught(save, state(1), parts[rank])
-        assert os.listdir(parts[rank]) == []
-        mcore.dist.barrier()
-        save(state(2), parts[0])
-        return str(error)
 
-    errors = run(refuse, settings={"strict": "True"})
-    assert all("STRICT is set, and the destination is not one directory" in e for e in errors)
-    assert reload(parts[0]) == 2
+def fail_on_rank_1(step, mode="sync"):
+    def fail(rank, path):
+        faults.fail(path, "create", ".distcp", "ENOSPC", times=rank)
+        return str(caught(save, state(step), path, mode))
+
+    return fail
+
+
+@modes
+@can_mount
+def test_a_save_that_fails_on_one_disk_leaves_the_old_checkpoint(tmp_path, mode):
+    stock, patched = folders(tmp_path, "stock", "patched")
+    if mode == "sync" and mcore.MINOR >= 12:  # Earlier releases refuse to replace.
+        start = functools.partial(on_stock, hang_after=5)
+        on_own_disks(stock, lambda _, path: save(state(1), path), start=start)
+        on_own_disks(stock, fail_on_rank_1(2), start=start)
+        assert held(stock, "after")[0] != 1
+    on_own_disks(patched, lambda _, path: save(state(1), path, mode))
+    errors = on_own_disks(patched, fail_on_rank_1(2, mode))
+    assert all("rank 1: OSError: [Errno 28]" in error for error in errors)
+    assert held(patched, "failed") == (1, 2)
+    on_own_disks(patched, lambda _, path: save(state(3), path, mode))
+    assert held(patched, "replaced") == (3, 2)
+
+
+@can_mount
+def test_each_disk_is_rid_of_what_a_killed_save_left(tmp_path):
+    def die(rank, path):
+        faults.on_storage(path, lambda verb, at: at.endswith(".metadata.tmp") and os._exit(1))
+        save(state(2), path)
+
+    on_own_disks(tmp_path, lambda _, path: save(state(1), path))
+    on_own_disks(tmp_path, die, start=launch)
+    assert held(tmp_path, "killed") == (1, 4)
+    on_own_disks(tmp_path, lambda _, path: save(state(3), path))
+    assert held(tmp_path, "replaced") == (3, 2)
+
+
+@can_mount
+def test_the_ranks_come_back_on_each_others_disks(tmp_path):
+    on_own_disks(tmp_path, lambda _, path: save(state(1), path))
+    on_own_disks(tmp_path, fail_on_rank_1(2), order=(1, 0))
+    assert held(tmp_path, "failed") == (1, 2)
 
 
 def test_storage_that_has_no_folders(tmp_path):
@@ -124,29 +152,3 @@ def test_storage_that_has_no_folders(tmp_path):
     values(outcomes)
     assert f"{WARNING}: no folder can be made there" in outcomes[0].log
     assert reload(tmp_path) == 1
-
-
-@modes
-@mcore.needs_msc
-def test_a_local_path_that_is_mapped_to_a_bucket(tmp_path, mode):
-    (bucket,) = folders(tmp_path, "bucket")
-    provider = {"type": "file", "options": {"base_path": str(bucket)}}
-    config = {
-        "profiles": {"store": {"storage_provider": provider}},
-        "path_mapping": {f"{tmp_path}/lustre/": "msc://store/"},
-    }
-    (tmp_path / "msc.json").write_text(json.dumps(config))
-    env = {"MSC_CONFIG": tmp_path / "msc.json"}
-
-    def write(name, mode):
-        mcore.MSC.enable()
-        save(state(4), tmp_path / "lustre" / name, mode)
-        return loaded_step(bucket / name)
-
-    folders(bucket, "stock", "patched")
-    if mode == "sync":
-        assert values(on_stock(lambda _: write("stock", mode), env=env, hang_after=20)) == [4, 4]
-    outcomes = launch(lambda _: write("patched", mode), env=env)
-    assert values(outcomes) == [4, 4]
-    assert WARNING in outcomes[0].log
-    assert verify(bucket / "patched").seal and verify(bucket / "patched").ok

@@ -116,6 +116,6 @@ def test_a_run_directory(path, tmp_path, verify, name):
 
 def test_what_is_no_checkpoint(tmp_path, verify):
     (tmp_path / "metadata.json").write_text('{"dataset": "c4"}')
-    assert "not a Megatron distributed checkpoint" in verify(tmp_path)["error"]
+    assert "not a distributed checkpoint" in verify(tmp_path)["error"]
     assert "No such file" in verify(tmp_path / "missing")["error"]
     assert "Not a directory" in verify(sys.executable)["error"]

@@ -14,18 +14,27 @@ from rig import ROOT, inherited_path, mcore, output, python, run
 
 RELEASES = {"0.1.0": "09529d7", "0.2.0": "a45129f"}
 KILLED_COMMIT = """
-import os, shutil, sys
+import errno, os, shutil, sys
 from pathlib import Path
 from nemo_ckpt_fix.storage import commit
 
-stage = commit.begin(Path({path!r}), [], always_stage=False)
+if hasattr(commit, "begin"):
+    stage = commit.begin(Path({path!r}), [], always_stage=False)
+else:
+    from nemo_ckpt_fix.storage import destination
+    stage = destination.begin(Path({path!r}), [])
 shutil.copytree({new!r}, stage.new, dirs_exist_ok=True)
 renames = []
 def kill(event, arguments):
     if event == "os.rename" and len(renames.append(0) or renames) == {rename}:
         os._exit(9)
+    if event == "os.rename" and {undo} and str(arguments[0]).endswith("new/metadata.json"):
+        raise OSError(errno.EDQUOT, "so that it is undone")
 sys.addaudithook(kill)
-stage.commit([])
+try:
+    stage.commit([]) if hasattr(stage, "commit") else commit.commit(stage, [], lambda: None)
+except OSError:
+    assert {undo}
 """
 
 
@@ -40,15 +49,21 @@ def released(request, tmp_path):
     return tmp_path / "released"
 
 
-@pytest.mark.parametrize("released", ["0.1.0"], indirect=True)
-def test_a_commit_that_was_killed_at_any_rename_opens_whole(tmp_path, released):
+@pytest.mark.parametrize(
+    ("released", "undo"),
+    [("0.1.0", False), ("0.2.0", False), ("0.2.0", True)],
+    indirect=["released"],
+)
+def test_a_commit_that_was_killed_at_any_rename_opens_whole(tmp_path, released, undo):
     old, new = mcore.folders(tmp_path, "old", "new")
     run(lambda _: mcore.save(mcore.state(1), old), settings={"files": 2})
     mcore.write_checkpoint(new, 2)
     paths = []
     for rename in itertools.count(1):
         path = shutil.copytree(old, tmp_path / str(rename))
-        done = python(KILLED_COMMIT.format(path=str(path), new=str(new), rename=rename), released)
+        done = python(
+            KILLED_COMMIT.format(path=str(path), new=str(new), rename=rename, undo=undo), released
+        )
         if done.returncode != 9:
             break
         paths.append(path)
@@ -56,7 +71,11 @@ def test_a_commit_that_was_killed_at_any_rename_opens_whole(tmp_path, released):
     assert [mcore.is_complete(path) for path in paths] == [True] * 2 + [False] * (len(paths) - 2)
     expected = [1, 1] + [2] * (len(paths) - 2)
     assert len(paths) > 10
-    assert run(lambda _: list(map(mcore.loaded_step, paths))) == [expected] * 2
+    found, _ = run(lambda _: list(map(mcore.loaded_step, paths)))
+    if undo:  # From the rename at which it turns back.
+        back = found.index(1, 2)
+        expected[back:] = [1] * len(paths[back:])
+    assert found == expected
     assert run(lambda _: list(map(mcore.loaded_step, paths)), patched=False) == [expected] * 2
 
 

@@ -30,6 +30,12 @@ def zero(path, key=None):
     return place.relative_path
 
 
+def zero_file(file):
+    with open(file, "r+b") as stream:
+        stream.seek(file.stat().st_size // 2)
+        stream.write(bytes(4096))
+
+
 def places_in_index(path):
     return pickle.loads((path / ".metadata").read_bytes()).storage_data
 

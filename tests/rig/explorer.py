@@ -6,28 +6,24 @@ stop at the same line with the same variables count as one, which keeps the sear
 A kill needs no step of its own: it is a process that is never scheduled again.
 """
 
+import dis
 import errno
-import logging
+import functools
+import io
 import operator
 import os
 import sys
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from unittest import mock
 
-from nemo_ckpt_fix.storage import commit, destination, durable, stage
+from nemo_ckpt_fix.storage import stage
+from nemo_ckpt_fix.storage.paths import Sink, Source, Status, StoragePath
 
 DIRECTORY = None
 #: A pause after which a process tries once more, and then gives up waiting.
 _AGES = 3600
-_CHANGES = {"replace", "mkdir", "rmdir", "unlink", "utime", "write"}
-
-
-class File(NamedTuple):
-    content: bytes
-    mtime: int
+_CHANGES = {"replace", "mkdir", "rmdir", "unlink", "write", "create"}
 
 
 class Failed(NamedTuple):
@@ -35,27 +31,27 @@ class Failed(NamedTuple):
 
 
 def apply(tree, verb, path, *more):
-    """A call's result, and the tree after it. A tree maps each path to a File or DIRECTORY."""
+    """A call's result, and the tree after it. A tree maps each path to its bytes or DIRECTORY."""
     target = more[0] if verb == "replace" else path
-    creates = verb in ("mkdir", "write")
+    creates = verb in ("mkdir", "write", "create")
     if os.path.dirname(target) not in tree or not (creates or path in tree):
         return Failed(errno.ENOENT), tree
     inside = ()
     if verb in ("listdir", "rmdir"):
         inside = tuple(sorted(os.path.basename(p) for p in tree if os.path.dirname(p) == path))
-    if verb == "mkdir" and path in tree:
+    if verb in ("mkdir", "create") and path in tree:
         return Failed(errno.EEXIST), tree
     if verb == "rmdir" and inside:
         return Failed(errno.ENOTEMPTY), tree
+    if verb == "unlink" and tree[path] is DIRECTORY:
+        return Failed(errno.EISDIR), tree
     if verb not in _CHANGES:
-        return {"listdir": inside, "sync": None}.get(verb, tree[path]), tree
+        return {"listdir": inside, "read": tree[path]}.get(verb), tree
     after = {p: each for p, each in tree.items() if p != path}
-    if verb == "utime":
-        after[path] = tree[path]._replace(mtime=more[0])
-    elif verb == "replace":
+    if verb == "replace":
         after[target] = tree[path]
     elif creates:
-        after[path] = File(*more) if more else DIRECTORY
+        after[path] = more[0] if more else DIRECTORY
     return None, after
 
 
@@ -63,14 +59,85 @@ class _Stopped(BaseException):
     pass
 
 
+class _Content(Source):
+    def __init__(self, data):
+        self._data, self.size = data, len(data)
+
+    def __repr__(self):
+        return repr(self._data)
+
+    def fill(self, offset, views):
+        stream = io.BytesIO(self._data[offset:])
+        return sum(map(stream.readinto, views))
+
+
+class _Written(Sink):
+    def __init__(self, path, verb):
+        self._path, self._verb = path, verb
+
+    def write(self, parts):
+        SYSTEM.call(self._verb, self._path, b"".join(parts))
+
+    def finish(self): ...
+
+    def abandon(self): ...
+
+
+class _Listing(list):
+    """Shows what a loop over it has yet to visit, which is in no variable."""
+
+    def __iter__(self):
+        SYSTEM.loops.append(left := self[:])
+        while left:
+            yield left.pop(0)
+
+
+class MemoryPath(StoragePath):
+    """Makes each operation one system call, as LocalPath does."""
+
+    creates_exclusively = True
+
+    def stat(self):
+        SYSTEM.call("stat", self)
+        return Status(0, 0, 0, False)
+
+    def listdir(self):
+        return _Listing(SYSTEM.call("listdir", self))
+
+    def source(self):
+        return _Content(SYSTEM.call("read", self))
+
+    def create(self, *, exclusive=False, size=0):
+        return _Written(self, "create" if exclusive else "write")
+
+    def move(self, target):
+        return self._unless(errno.ENOENT, "replace", target.path)
+
+    def delete(self):
+        return self._unless(errno.ENOENT, "unlink")
+
+    def mkdir(self, *, parents=False):
+        self._unless(errno.EEXIST, "mkdir")
+
+    def rmdir(self):
+        with suppress(FileNotFoundError):
+            self._unless(errno.ENOTEMPTY, "rmdir")
+
+    def _unless(self, number, verb, *more):
+        try:
+            SYSTEM.call(verb, self, *more)
+        except OSError as error:
+            if error.errno != number:
+                raise
+            return False
+        return True
+
+
 class System:
-    """What the code under test gets for os, shutil, time and durable. `answer` makes each call."""
+    """Answers the calls of whichever process is running, and stands in for its clock."""
 
     def __init__(self):
-        self.answer, self.now, self.pause, self.stages = None, 0, 0, 0
-        self.with_retries = durable.with_retries
-        for verb in ("mkdir", "rmdir", "unlink", "sync"):
-            setattr(self, verb, lambda path, verb=verb: self.call(verb, path))
+        self.answer, self.now, self.pause, self.loops = None, 0, 0, []
 
     def call(self, verb, path, *more):
         result = self.answer((verb, str(path), *more))
@@ -78,60 +145,15 @@ class System:
             raise OSError(result.errno, "simulated")
         return result
 
-    def replace(self, source, target):
-        self.call("replace", source, str(target))
-
-    def listdir(self, path):
-        return list(self.call("listdir", path))
-
-    def stat(self, path):
-        found = self.call("stat", path) or File(b"", 0)
-        return SimpleNamespace(st_size=len(found.content), st_mtime_ns=found.mtime)
-
-    lstat = stat
-
-    def utime(self, path, ns):
-        self.call("utime", path, ns[1])
-
-    def write(self, path, fill):
-        parts = []
-        fill(SimpleNamespace(write=parts.append))
-        self.call("write", path, b"".join(parts), 0)
-
-    def rmtree(self, path, ignore_errors):
-        try:
-            names = self.listdir(path)
-        except OSError:
-            return
-        for name in [*names, ""]:
-            try:
-                if name in ("new", "old", "retired"):
-                    self.rmtree(path / name, True)
-                else:
-                    self.unlink(path / name) if name else self.rmdir(path)
-            except OSError:
-                continue
-
     def monotonic(self):
         return self.now
 
     def sleep(self, _):
         self.now += self.pause
 
-    def uuid4(self):
-        self.stages += 1
-        return SimpleNamespace(hex=f"{self.stages:016x}")
-
     @contextmanager
     def installed(self):
-        with ExitStack() as stack:
-            for module in (commit, destination, stage):
-                for name in {"os", "shutil", "time", "durable", "uuid"} & vars(module).keys():
-                    stack.enter_context(mock.patch.object(module, name, self))
-            read = lambda path: self.call("read", path).content  # noqa: E731
-            stack.enter_context(mock.patch.object(Path, "read_bytes", read))
-            stack.callback(logging.disable, logging.NOTSET)
-            logging.disable()
+        with mock.patch.object(stage, "time", self), mock.patch.object(stage, "logger"):
             yield self
 
     def run(self, function, tree):
@@ -142,8 +164,11 @@ class System:
             result, tree = apply(tree, *call)
             return result
 
-        self.answer, self.now, self.pause, self.stages = answer, 0, _AGES, 99
-        return function(self), tree
+        self.answer, self.now, self.pause, self.loops = answer, 0, _AGES, []
+        return function(), tree
+
+
+SYSTEM = System()
 
 
 class Point:
@@ -154,8 +179,8 @@ class Point:
 
 
 class Process:
-    def __init__(self, system, function, *, may_fail=False, read_only=False):
-        self._system, self._function, self._points = system, function, {}
+    def __init__(self, function, *, may_fail=False, read_only=False):
+        self._function, self._points = function, {}
         self.may_fail, self.read_only = may_fail, read_only
         self.start = self._replay(())
 
@@ -171,13 +196,14 @@ class Process:
             if left:
                 return left.pop()
             # The last result too: it may be waiting on the interpreter's stack, in no variable.
-            last = results[-1:] if call[0] == "stat" else None
-            raise _Stopped((call, last, self._system.now, _frames()))
+            last = results and isinstance(results[-1], Failed) if call[0] == "stat" else None
+            loops = tuple(tuple(left) for left in SYSTEM.loops if left)
+            raise _Stopped((call, last, SYSTEM.now, _frames(), loops))
 
-        self._system.answer, self._system.now, self._system.stages = answer, 0, 0
-        self._system.pause = _AGES * (self.may_fail or self.read_only)
+        SYSTEM.answer, SYSTEM.now, SYSTEM.loops = answer, 0, []
+        SYSTEM.pause = _AGES * (self.may_fail or self.read_only)
         try:
-            outcome = self._function(self._system)
+            outcome = self._function()
         except _Stopped as stopped:
             (key,) = stopped.args
             return self._points.setdefault(key, Point(results, key[0]))
@@ -185,17 +211,36 @@ class Process:
 
 
 def _frames():
-    found, frame = [], sys._getframe(2)
+    found, frame = [], sys._getframe(3)
     while frame.f_code.co_name != "_replay":
-        values = (each for each in frame.f_locals.values() if not callable(each))
+        live = _live(frame.f_code, frame.f_lasti)
+        values = (v for name, v in frame.f_locals.items() if name in live and not callable(v))
         found.append((frame.f_code, frame.f_lasti, *map(_as_key, values)))
         frame = frame.f_back
     return tuple(found)
 
 
+@functools.cache
+def _live(code, at):
+    """The variables that may still be read: further on, or in a loop that this line is in."""
+    steps = list(dis.get_instructions(code))
+    for step in reversed(steps):
+        if step.opcode in dis.hasjrel + dis.hasjabs and step.argval <= at <= step.offset:
+            at = step.argval
+    # From the start of that line, since what it has read so far may be on the interpreter's stack.
+    at = max(start for start, _ in dis.findlinestarts(code) if start <= at) if at else 0
+    read = (step.argval for step in steps if step.offset >= at and "LOAD_" in step.opname)
+    names = (name for each in read for name in (each if type(each) is tuple else [each]))
+    return {name for name in names if isinstance(name, str)}
+
+
 def _as_key(value):
+    if type(value) is list:
+        return tuple(map(_as_key, value))
     if hasattr(value, "__next__"):
         return operator.length_hint(value)
+    if type(value).__repr__ is object.__repr__:  # Its address would tell every run from the last.
+        return tuple(map(_as_key, vars(value).values()))
     return repr(sorted(value) if isinstance(value, set) else value)
 
 

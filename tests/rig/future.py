@@ -24,12 +24,17 @@ REPLACED = {
     "is_current_async_call_done", "schedule_async_call", "write_data", "get_write_results_queue",
     "_get_write_results_queue",
 }  # fmt: skip
-_WRAPPED = {
-    target.rstrip("?").rpartition(".")[2]
-    for patch in catalog.PATCHES
-    if patch.module.startswith(_PACKAGES)
-    for target in patch.targets
-} | REPLACED
+_WRAPPED = (
+    {
+        target.rstrip("?").rpartition(".")[2]
+        for patch in catalog.PATCHES
+        if patch.module.startswith((*_PACKAGES, "torch.distributed.checkpoint"))
+        for target in patch.targets
+        if target != "next"
+    }
+    | REPLACED
+    | {"read_data", "read_metadata", "finish"}
+)
 #: Also the names of what is not upstream's.
 _AMBIGUOUS = {"save", "load", "close", "destroy_process_group"}
 

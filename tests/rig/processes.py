@@ -1,15 +1,16 @@
 """Real programs in the background, which end with the test."""
 
 import json
+import multiprocessing
 import shutil
 import socket
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 
-from rig import ROOT, clean_environment, inherited_path
+from rig import ROOT, clean_environment, inherited_path, run
 from rig.faults import wait_for
 
 JOB = ROOT / "tests/platforms/job.py"
@@ -31,6 +32,18 @@ def job_variables(patched=True):
     path = ":".join(map(str, [ROOT / "patches", *inherited_path(), ROOT / "tests"]))
     own = {"NEMO_CKPT_FIX_STRICT": "1"} if patched else {"NEMO_CKPT_FIX_DISABLE": "all"}
     return {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo", "NEMO_CKPT_FIX_TIMEOUT": "60", **own}
+
+
+@contextmanager
+def another_job(function, **options):
+    """Runs it on ranks of its own meanwhile."""
+    job = multiprocessing.get_context("fork").Process(target=run, args=(function,), kwargs=options)
+    job.start()
+    try:
+        yield
+    finally:
+        job.join()
+    assert job.exitcode == 0
 
 
 class Process:

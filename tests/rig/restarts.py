@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from nemo_ckpt_fix.storage import runs, trackers
+from nemo_ckpt_fix.storage import locate, runs, trackers
 from nemo_ckpt_fix.storage.verify import verify
 from rig import damage, faults, launch, mcore
 from rig.training import Job, train
@@ -32,8 +32,8 @@ def _whole(run):
     """The whole steps, newest first, up to the text tracker's: a save writes that last."""
     steps = []
     for each in _runs(run):
-        text = [found for found in trackers.read(each) if found.path.name == trackers.TEXT]
-        steps += runs.up_to(each, trackers.pointer(text)) if text else []
+        text = [found for found in trackers.read(locate(each)) if found.path.name == trackers.TEXT]
+        steps += runs.up_to(locate(each), trackers.pointer(text)) if text else []
     good = [s for s in steps if runs.examine(s, lambda path, _: verify(path), False).ok]
     return sorted(good, reverse=True)
 
@@ -77,7 +77,7 @@ def _call_a_person(run):
     whole = _whole(run)
     for each in _runs(run):
         step = next((step for step in whole if step.path.parent == each), None)
-        for tracker in trackers.read(each):
+        for tracker in trackers.read(locate(each)):
             if step:
                 trackers.point(tracker.path, step.pointer, step.path)
             else:

@@ -1,13 +1,14 @@
 """Runs the writer on plain tensors, without Megatron."""
 
+from nemo_ckpt_fix.storage import locate
 from nemo_ckpt_fix.transfer import segments
-from nemo_ckpt_fix.transfer.writer import WriteJob, open_new
+from nemo_ckpt_fix.transfer.writer import WriteJob
 
 
 def job_of(folder, items, files=1):
     shares = segments.partition([segments.whole(*each) for each in enumerate(items)], files)
     named = {f"{index}.distcp": segments.cut(share) for index, share in enumerate(shares)}
-    return WriteJob(str(folder), named, open_new)
+    return WriteJob(locate(folder), named, exclusive=True)
 
 
 def records_of(job, folder):

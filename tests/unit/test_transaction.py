@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,10 +11,11 @@ from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from nemo_ckpt_fix.checkpoint import transaction
-from nemo_ckpt_fix.checkpoint.save import Save
-from nemo_ckpt_fix.checkpoint.transaction import State, Transaction
+from nemo_ckpt_fix.checkpoint.save import Save, write
+from nemo_ckpt_fix.checkpoint.transaction import Request, State, Transaction
+from nemo_ckpt_fix.storage import locate
 from nemo_ckpt_fix.transfer import segments
-from nemo_ckpt_fix.transfer.writer import WriteJob, open_new
+from nemo_ckpt_fix.transfer.writer import WriteJob
 from rig import caught, faults, run
 
 WAY = [State.OPEN, State.PLANNED, State.WRITING, State.WRITTEN, State.COMMITTED]
@@ -22,7 +24,7 @@ WAY = [State.OPEN, State.PLANNED, State.WRITING, State.WRITTEN, State.COMMITTED]
 def test_only_the_documented_transitions_are_legal():
     legal = {*itertools.pairwise(WAY), *itertools.product(WAY[:4], set(State) - set(WAY))}
     for before, after in itertools.product(State, State):
-        subject = Transaction("path", blocking=True)
+        subject = Transaction(Request(locate("path"), blocking=True))
         subject.state = before
         if (before, after) in legal:
             subject.move(after)
@@ -37,12 +39,10 @@ def start(path, value, blocking=True, seen=None):
 
     def upstream(own, attempt):
         rank = attempt.root.rank
-        shard = {
-            f"__{rank}_0.distcp": segments.cut([segments.whole(0, torch.tensor(value + rank))])
-        }
-        own.plan(WriteJob(str(own.folder), shard, open_new))
+        pieces = segments.cut([segments.whole(0, torch.tensor(value + rank))])
+        own.plan(WriteJob(own.destination, {f"__{rank}_{own.tag}0.distcp": pieces}, exclusive=True))
         if blocking:
-            own.write(attempt)
+            write(own.job)
             write_index()
         else:
             own.job.start()
@@ -56,11 +56,10 @@ def start(path, value, blocking=True, seen=None):
             places = {metadata.MetadataIndex(e.file): _StorageInfo(*e[1:]) for e in everyones}
             keys = {each.file: metadata.BytesStorageMetadata() for each in everyones}
             index = metadata.Metadata(keys, storage_data=places)
-            (own.folder / ".metadata").write_bytes(pickle.dumps(index))
-            own.stage.create()
-            (own.stage.new / "metadata.json").write_text("{}")
+            for name, data in {".metadata": pickle.dumps(index), "metadata.json": b"{}"}.items():
+                own.draft(name, lambda folder, n=name, d=data: Path(folder, n).write_bytes(d))
 
-    save = Save(path, blocking)
+    save = Save(Request(locate(path), blocking, has_marker=True), path)
     if seen is not None:
         seen.append(save)
     save.run(upstream)
@@ -68,9 +67,10 @@ def start(path, value, blocking=True, seen=None):
 
 
 def held(path):
-    shards = [f"__{rank}_0.distcp" for rank in (0, 1)]
-    assert sorted(os.listdir(path)) == [".metadata", *shards, "metadata.json"]
-    return [torch.load(path / name).item() for name in shards]
+    shards = sorted(path.glob("*.distcp"))
+    assert sorted(os.listdir(path)) == [".metadata", *(s.name for s in shards), "metadata.json"]
+    named = pickle.loads((path / ".metadata").read_bytes()).storage_data.values()
+    return [torch.load(path / place.relative_path).item() for place in named], len(shards)
 
 
 def test_the_states_of_saves_that_overlap(tmp_path):
@@ -84,15 +84,15 @@ def test_the_states_of_saves_that_overlap(tmp_path):
         return [each.name for each in found]
 
     assert run(overlap) == [["WRITING", "WRITING", "SUPERSEDED", "COMMITTED"]] * 2
-    assert held(tmp_path) == [20, 21]
+    assert held(tmp_path) == ([20, 21], 2)
 
 
 @pytest.mark.parametrize(
     ("verb", "suffix", "state", "values"),
     [
-        ("write", "__1_0.distcp", "ABORTED", [10, 11]),
-        ("rename", "new/metadata.json", "ABORTED", [10, 11]),
-        ("fsync", "/parent", "COMMITTED", [20, 21]),
+        ("write", ".distcp", "ABORTED", ([10, 11], 2)),
+        ("rename", "new/.metadata", "ABORTED", ([10, 11], 2)),
+        ("fsync", "/parent", "COMMITTED", ([20, 21], 4)),
     ],
 )
 def test_the_state_after_a_failure_says_what_is_there(tmp_path, verb, suffix, state, values):
@@ -105,5 +105,5 @@ def test_the_state_after_a_failure_says_what_is_there(tmp_path, verb, suffix, st
         assert "No space left" in str(caught(start, path, 20, seen=seen))
         return seen[0].transaction.state.name
 
-    assert run(fail) == [state] * 2
+    assert run(fail)[0] == state
     assert held(path) == values

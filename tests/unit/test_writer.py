@@ -14,7 +14,7 @@ import torch
 import nemo_ckpt_fix
 from nemo_ckpt_fix.errors import NotRetryable
 from nemo_ckpt_fix.transfer import buffers, segments
-from nemo_ckpt_fix.transfer.results import Slot
+from nemo_ckpt_fix.transfer.job import Slot
 from rig import caught, faults, run
 from rig.writing import job_of, records_of
 

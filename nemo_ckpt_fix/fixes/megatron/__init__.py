@@ -1,1 +1,1 @@
-"""Adapters for dist_checkpointing in megatron-core, and for its copy in nvidia-resiliency-ext."""
+"""Adapters for dist_checkpointing in megatron-core."""

@@ -3,10 +3,10 @@
 import copy
 import sys
 from collections.abc import Callable
-from typing import IO, Any
+from typing import Any
 
-from ...checkpoint.calls import is_remote
-from ...storage.sealing import Opener
+from ...storage import locate
+from ...storage.paths import StoragePath
 
 
 def own_errors() -> list[type]:
@@ -15,24 +15,10 @@ def own_errors() -> list[type]:
     return [core.CheckpointingException] if core else []
 
 
-def goes_to_remote_storage(path: Any) -> bool:
-    """multi-storage-client can map a path that looks local to a bucket."""
+def folder_of(path: object) -> StoragePath:
+    """Find the storage that Megatron means by a path."""
     feature = getattr(sys.modules.get("megatron.core.msc_utils"), "MultiStorageClientFeature", None)
-    if is_remote(path) or feature is None or not feature.is_enabled():
-        return is_remote(path)
-    client, _ = feature.import_package().resolve_storage_client(str(path))
-    return not client.is_default_profile()
-
-
-def open_remote(path: str, mode: str = "wb") -> IO[bytes]:
-    import multistorageclient
-
-    stream: IO[bytes] = multistorageclient.open(path, mode)
-    return stream
-
-
-def remote_opener(path: Any) -> Opener | None:
-    return open_remote if goes_to_remote_storage(path) else None
+    return locate(path, through_client=feature is not None and feature.is_enabled())
 
 
 def fresh_copy(state: Any, change: Callable[[Any], None] | None = None) -> Any:
@@ -97,10 +83,6 @@ def tensor_keys(state: Any) -> set[str]:
 
     kinds = ShardedTensor, ShardedTensorFactory
     return {each.key for each in leaves(state) if isinstance(each, kinds)}
-
-
-def plan_and_planner(plan: Any, planner: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-    return plan, planner
 
 
 def layers(strategy: Any) -> list[Any]:

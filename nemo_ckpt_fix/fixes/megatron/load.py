@@ -1,19 +1,49 @@
 """dist_checkpointing.load() and its siblings: one checkpoint, in lock-step, over the host."""
 
+import functools
 from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from ... import log
 from ...checkpoint import resume
 from ...checkpoint.calls import collector_paused
-from ...checkpoint.load import Fingerprint, Load, current, read_alone
+from ...checkpoint.load import Load, current
 from ...distributed.attempt import Attempt
 from ...distributed.lockstep import ALONE
+from ...errors import CheckpointError
 from ...patching import gates
+from ...stock_errors import combine
+from ...storage.stage import recover
 from .. import catalog
+from ..dcp.load import check_index
 from . import calls, plans
+
+_MAX_LOOKS = 100
+
+#: Upstream's words, and what they mean. None of these is damage.
+ERROR_HINTS = {
+    r"(Missing key in checkpoint state_dict: |KeyError: )\S*_extra_state": (
+        "The model has an _extra_state that the checkpoint lacks, as after a change of Transformer"
+        " Engine's version or of the layer spec. To skip such keys, load with strict='log_all'"
+        " (--dist-ckpt-strictness log_all)."
+    ),
+    r"Weights only load failed": (
+        "From torch 2.6, torch.load refuses classes that it has not been told of. If you trust the"
+        " checkpoint, give the class to torch.serialization.add_safe_globals, or set"
+        " TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1."
+    ),
+    r"no attribute 'mcore_data'": (
+        "The index lacks Megatron's mcore_data, which torch 2.9 drops when megatron-core up to 0.14"
+        " saves. It describes flattened optimizer state: load without that (--no-load-optim)."
+    ),
+    r"(Missing key in checkpoint state_dict: |for key |KeyError: .?)(chained_\d+\.)?optimizer\.": (
+        "The optimizer state was saved in another layout: by another optimizer, sharding type or"
+        " parallel size. Resume with the settings of the save, or without it (--no-load-optim)."
+    ),
+}
 
 
 def gate(module: ModuleType) -> None:
@@ -25,67 +55,100 @@ def config_gate(module: ModuleType) -> None:
 
 
 def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Every way of opening a checkpoint asks this first."""
-    # A commit may take the marker away between upstream's look for it and its open().
-    with suppress(FileNotFoundError):
-        if (config := wrapped(*args, **kwargs)) is not None:
-            return config
+    """Finish a commit that has taken the marker away. Every way of opening a checkpoint asks."""
     path = gates.first_argument(wrapped, args, kwargs)
-    return read_alone(path, lambda _: wrapped(*args, **kwargs), calls.own_errors())
+    for _ in range(_MAX_LOOKS):
+        # A commit may also take it away between upstream's look for it and its open().
+        with suppress(FileNotFoundError):
+            if (config := wrapped(*args, **kwargs)) is not None:
+                return config
+        try:
+            if not (path and recover(calls.folder_of(path), defer=log.rank() != 0)):
+                return None
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+        except CheckpointError as error:
+            raise combine(str(error), (), calls.own_errors()) from error.__cause__
+    return wrapped(*args, **kwargs)
 
 
 def read(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """The functions that read a part of a checkpoint, and need no other rank."""
-    path = gates.bind(wrapped, args, kwargs).arguments.get("checkpoint_dir")
+    """Wrap the functions that read a part of a checkpoint, and need no other rank."""
 
-    def once(found: Fingerprint) -> Any:
-        plans.forget_index_unless(found)
-        if wrapped.__name__ == "load_common_state_dict":
+    def once(_: Attempt | None) -> Any:
+        is_common_state = wrapped.__name__ == "load_common_state_dict"
+        if is_common_state:
             _check_common_state()
+        if not is_common_state or _traits().has_common_state_in_index:
+            check_index()
         return wrapped(*args, **kwargs)
 
-    return Load(path, calls.own_errors()).alone(once)
+    path = gates.bind(wrapped, args, kwargs).arguments.get("checkpoint_dir")
+    return _load_of(path).run(once, is_whole=False)
 
 
 @collector_paused()
 def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments
-    path, strategy = given["checkpoint_dir"], given["sharded_strategy"]
-    state = given["sharded_state_dict"]
+    strategy, state = given["sharded_strategy"], given["sharded_state_dict"]
     restore = calls.restorer(state)
 
-    def once(found: Fingerprint, attempt: Attempt | None = None) -> Any:
+    def once(attempt: Attempt | None) -> Any:
         restore()
         if attempt:
+            attempt.shares_objects = True
             plans.forget_if_stale(strategy, state, attempt)
-        plans.forget_index_unless(found)
         _check_common_state()
+        check_index()
         return wrapped(*args, **kwargs)
 
     if resuming := resume.current():
         resuming.touched |= {("asked", key) for key in calls.tensor_keys(state)}
-    whole, outer = Load(path, calls.own_errors()), current()
-    # load is bound in two modules, so we may be on both sides of another tool's wrapper.
-    if not dist.is_initialized() or (outer and str(outer.path) == str(path)):
-        return whole.alone(once)
-    group = _who_loads(given, wrapped)
-    return whole.collective(once, group, calls.subgroups(strategy), lambda: plans.forget(strategy))
+    return _load_of(given["checkpoint_dir"]).run(
+        once,
+        _who_loads(given) if dist.is_initialized() else ALONE,
+        subgroups=calls.subgroups(strategy),
+        rollback=functools.partial(plans.forget, strategy),
+    )
+
+
+def _load_of(path: object) -> Load:
+    return Load(
+        path, calls.folder_of(path), calls.own_errors(), has_marker=True,
+        is_checked=catalog.is_applied(catalog.READER), error_hints=ERROR_HINTS,
+    )  # fmt: skip
 
 
 def _check_common_state() -> None:
+    if (load := current()) and load.is_checked:
+        load.check_common_state(may_be_in_index=_traits().has_common_state_in_index)
+
+
+class _Traits(NamedTuple):
+    """How this release loads."""
+
+    has_common_state_in_index: bool
+    skips_an_empty_state: bool
+    plans_collectively: bool
+
+
+@functools.cache
+def _traits() -> _Traits:
     from megatron.core.dist_checkpointing import serialization
-
-    load = current()
-    if load and catalog.is_applied("reader") and not calls.goes_to_remote_storage(load.path):
-        reads_index = "common_state" in gates.words(serialization.load_common_state_dict)
-        load.check_common_state(may_be_in_index=reads_index)
-
-
-def _who_loads(given: dict[str, Any], load: Any) -> Any:
-    """The group that upstream is certain to wait for. In doubt nobody, which is as on stock."""
     from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 
-    if not given["sharded_state_dict"] and "if not sharded_state_dict" in gates.source(load):
+    return _Traits(
+        "common_state" in gates.words(serialization.load_common_state_dict),
+        "if not sharded_state_dict" in gates.source(serialization.load),
+        "no_dist" not in gates.words(TorchDistLoadShardedStrategy.load),
+    )
+
+
+def _who_loads(given: dict[str, Any]) -> Any:
+    """Return the group that upstream is certain to wait for. In doubt nobody, as on stock."""
+    from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
+
+    if not given["sharded_state_dict"] and _traits().skips_an_empty_state:
         return ALONE
     strict = str(getattr(given.get("strict"), "value", given.get("strict")))
     if given.get("validate_access_integrity", True) or strict.endswith("_all"):
@@ -95,8 +158,7 @@ def _who_loads(given: dict[str, Any], load: Any) -> Any:
         torch_dist = _backend(given) == "torch_dist"
     else:
         torch_dist = isinstance(base, TorchDistLoadShardedStrategy)
-    plans_collectively = "no_dist" not in gates.words(TorchDistLoadShardedStrategy.load)
-    if given.get("verify_integrity") or (torch_dist and plans_collectively):
+    if given.get("verify_integrity") or (torch_dist and _traits().plans_collectively):
         return None
     for wrapper in wrappers:
         if dist.get_world_size(group := getattr(wrapper, "parallelization_group", None)) > 1:

@@ -4,7 +4,6 @@ The caches also decide which collectives run, so they are forgotten on all ranks
 """
 
 import operator
-import sys
 import weakref
 from typing import Any
 
@@ -25,13 +24,6 @@ _FIELDS = (
     "replica_id", "prepend_axis_num", "flattened_range",
 )  # fmt: skip
 
-_CACHING_READERS = (
-    "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader",
-    "nvidia_resiliency_ext.checkpointing.async_ckpt.cached_metadata_filesystem_reader",
-)
-
-#: The checkpoint that was read last.
-_index_of: object = None
 #: For each layer of a strategy, what its caches were made from. Callers may keep one layer and
 #: make the other anew for each save.
 _planned_for: "weakref.WeakKeyDictionary[Any, object]" = weakref.WeakKeyDictionary()
@@ -44,16 +36,6 @@ def forget(strategy: Any) -> None:
                 setattr(layer, name, empty)
         # A rank that missed this call still has its caches, and hears of it in the next one.
         _planned_for[layer] = None
-
-
-def forget_index_unless(checkpoint: object) -> None:
-    """Upstream caches an index by its path alone, for the life of the process."""
-    global _index_of
-    if checkpoint is None or checkpoint != _index_of:
-        for name in _CACHING_READERS:
-            reader = getattr(sys.modules.get(name), "CachedMetadataFileSystemReader", None)
-            getattr(reader, "clear_metadata_cache", lambda: None)()
-        _index_of = checkpoint
 
 
 def forget_if_stale(strategy: Any, state: Any, attempt: Attempt) -> None:

@@ -2,15 +2,15 @@
 
 import os
 from types import ModuleType
-from typing import IO, Any
+from typing import Any
 
 import torch
 import wrapt
 
 from ...distributed.attempt import current
 from ...distributed.failures import os_error_behind
-from ...errors import GateError, NotRetryable
-from ...storage import durable
+from ...errors import GateError
+from ...storage.paths import name_file
 
 
 def gate(module: ModuleType) -> None:
@@ -41,20 +41,15 @@ class HostFlags(wrapt.ObjectProxy):  # type: ignore[misc]
         )
 
 
-class DurableSave(wrapt.ObjectProxy):  # type: ignore[misc]
-    """torch.save to a path neither syncs, nor says more of a full disk than "unexpected pos"."""
+class SaveByStream(wrapt.ObjectProxy):  # type: ignore[misc]
+    """torch.save to a path says no more of a full disk than "unexpected pos"."""
 
     def save(self, value: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-        def fill(stream: IO[bytes]) -> None:
-            try:
-                self.__wrapped__.save(value, stream, *args, **kwargs)
-            except RuntimeError as error:
-                raise os_error_behind(error) or error from None
-
         if current() is None or not isinstance(path, str | os.PathLike):
             self.__wrapped__.save(value, path, *args, **kwargs)
             return
         try:
-            durable.write(path, fill)
-        except OSError as error:
-            raise NotRetryable from error
+            with open(path, "wb") as stream:
+                self.__wrapped__.save(value, stream, *args, **kwargs)
+        except (RuntimeError, OSError) as error:
+            raise name_file(os_error_behind(error) or error, path) from None

@@ -17,15 +17,13 @@ import torch
 
 from ...checkpoint import load, transaction
 from ...checkpoint.transaction import State
+from ...dcp.writer import Resolved
 from ...distributed import attempt as attempts
 from ...distributed import memo
 from ...errors import Retryable
 from ...patching import gates
-from ...transfer.segments import Item, is_plain
+from ...transfer.segments import is_plain
 from . import calls
-
-#: A WriteItem, its data, and the shape to save that with if not its own.
-Resolved = tuple[Any, Item, torch.Size | None]
 
 
 @dataclass
@@ -39,7 +37,7 @@ class _Plan:
 
 @dataclass
 class _Planning:
-    """One call to a strategy's async_save."""
+    """One call to a strategy's save or async_save."""
 
     allowed: bool
     entry: memo.Entry | None = None
@@ -77,9 +75,9 @@ def _describe(shards: Iterable[Any], *, with_data: bool = False) -> tuple[Any, .
 
 
 def _recall(step: str, signature: object, group: Any = None) -> memo.Entry | None:
-    """Only within a staged save, whose failures are repeated and whose index is checked."""
+    """Find an earlier result, but only in a transaction: its failures are repeated."""
     attempt, save = attempts.current(), transaction.current()
-    if attempt is None or save is None or save.stage is None or save.state is not State.OPEN:
+    if attempt is None or save is None or save.state is not State.OPEN:
         return None
     channel = None if load.current() else attempt.channel(group)
     return memo.recall(attempt, channel, step, signature) if channel else None
@@ -116,12 +114,16 @@ def determine_distribution(wrapped: Any, instance: None, args: Any, kwargs: Any)
     return entry.value[0]
 
 
-def async_save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
+def save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
+    if transaction.current() is None:
+        return wrapped(*args, **kwargs)
     module = sys.modules["megatron.core.dist_checkpointing.strategies.torch"]
     planning = _Planning(
         # Upstream's own cache, and another tool's wrapper, have to see every tensor.
         gates.is_defined_in(wrapped, module)
-        and not getattr(strategy, "use_cached_ckpt_structure", False)
+        and (
+            wrapped.__name__ == "save" or not getattr(strategy, "use_cached_ckpt_structure", False)
+        )
         and strategy.keep_only_main_replica
     )
     token = _planning.set(planning)
@@ -147,7 +149,8 @@ def mcore_to_pyt_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any
     flat = (shard for each in state.values() for shard in each)
     shards = _describe(flat, with_data=True) if allowed else None
     planning.entry = _recall("plan", None if shards is None else (tuple(state), shards))
-    if planning.entry:
+    if planning.entry and (outer := transaction.current()):
+        outer.complete_items = _complete
         planning.data = {key: [shard.data for shard in each] for key, each in state.items()}
         if planning.reusing:
             planning.plan = planning.entry.value
@@ -170,8 +173,8 @@ def create_global_plan(wrapped: Any, planner: Any, args: Any, kwargs: Any) -> An
     return plans, index
 
 
-def complete(resolved: list[Resolved]) -> list[Resolved]:
-    """For the writer: its WriteItems and their data, and those that upstream has not seen."""
+def _complete(resolved: list[Resolved]) -> list[Resolved]:
+    """Add to the writer's items those that upstream has not seen."""
     planning = _planning.get()
     if planning is None or planning.entry is None or planning.reached_writer:
         return resolved

@@ -1,9 +1,8 @@
-"""dist_checkpointing.save(), as a transaction."""
+"""dist_checkpointing.save(), as a transaction that holds its small files back."""
 
-import dataclasses
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+import os
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ...checkpoint.save import Save
-from ...checkpoint.transaction import State, Transaction, writing_to
+from ...checkpoint.transaction import Request, State, Transaction, current, writing_to
 from ...distributed.attempt import Attempt
-from ...errors import Retryable
+from ...format.layout import COMMON, MANIFEST, MARKER
 from ...patching import gates
 from ...transfer import buffers
 from . import calls, plans
@@ -31,91 +30,108 @@ def package_gate(package: ModuleType) -> None:
     gate(package.serialization)
 
 
-def strategy_gate(module: ModuleType) -> None:
-    gates.need(dir(module), "checkpoint", module.__name__)
-
-
 def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if not dist.is_initialized():
         return wrapped(*args, **kwargs)
     call = gates.bind(wrapped, args, kwargs)
     given = dict(call.arguments)
     path, strategy = given["checkpoint_dir"], given["sharded_strategy"]
-    outer = writing_to(path)
+    folder, layers = calls.folder_of(path), calls.layers(strategy)
+    outer = writing_to(folder)
     if outer and outer.state is State.OPEN and wrapped not in outer.entry_points:
         # save is bound in two modules, so we may be on both sides of another tool's wrapper.
         outer.entry_points.append(wrapped)
         return wrapped(*args, **kwargs)
 
     def upstream(transaction: Transaction, attempt: Attempt) -> Any:
+        attempt.shares_objects = True
         transaction.entry_points.append(wrapped)
+        transaction.has_third_party = gates.is_changed(wrapped) or any(
+            gates.changed(layer, "save", "async_save") for layer in layers
+        )
         state = calls.fresh_copy(
             given["sharded_state_dict"], _off_the_gpu if attempt.number else None
         )
-        call.arguments.update(sharded_state_dict=state, checkpoint_dir=transaction.folder)
+        call.arguments["sharded_state_dict"] = state
         plans.forget_if_stale(strategy, state, attempt)
         try:
-            with _raced_check_retried():
-                return wrapped(*call.args, **call.kwargs)
+            return wrapped(*call.args, **call.kwargs)
         finally:
             # Freed now, the copy is not there for the cycle collector to walk when it resumes.
             call.arguments["sharded_state_dict"] = None
 
-    hints = (getattr(layer, "separation_hint", None) for layer in calls.layers(strategy))
+    hint = next(filter(None, (getattr(layer, "separation_hint", None) for layer in layers)), "")
     whole = Save(
+        Request(folder, blocking=not given["async_sharded_save"], has_marker=True, hint=hint),
         path,
-        blocking=not given["async_sharded_save"],
-        unstaged=_why_unstaged(path, strategy),
-        open_remote=calls.remote_opener(path),
-        # The manifest lists one folder, which has to hold the marker too.
-        always_stage=bool(given.get("verify_integrity")),
-        hint=next(filter(None, hints), ""),
         subgroups=calls.subgroups(strategy),
         reset=functools.partial(plans.forget, strategy),
         error=calls.own_errors(),
+        unsupported_reason=_unsupported_reason(strategy),
     )
     request = whole.run(upstream)
-    if not whole.blocking and request is not None:
+    if not whole.request.blocking and request is not None:
         # The request's first finalizer, so that the caller's own run after the commit.
         request.finalize_fns[:] = [functools.partial(whole.finalize, list(request.finalize_fns))]
     return request
 
 
-def save_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Upstream writes the marker in place. It is held back in the stage until the commit."""
-    call = gates.bind(wrapped, args, kwargs)
-    if transaction := writing_to(call.arguments["checkpoint_dir"]):
-        transaction.marked = True
-        if transaction.stage:
-            transaction.stage.create()
-            call.arguments["checkpoint_dir"] = transaction.stage.new
-    return wrapped(*call.args, **call.kwargs)
+def next_entry(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Hide the destination's entries, our stage among them, from the check that it is empty."""
+    entry = wrapped(*args, **kwargs)
+    return None if current() and isinstance(entry, os.PathLike) else entry
 
 
-def save_integrity_manifest(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+def save_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> None:
+    _draft(MARKER, wrapped, args, kwargs)
+
+
+def save_common(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+    _draft(COMMON, wrapped, args, kwargs)
+
+
+def _draft(name: str, wrapped: Any, args: Any, kwargs: Any) -> None:
+    """Call a function that writes one small file, with the leader's stage for its directory."""
+    path = gates.bind(wrapped, args, kwargs).arguments["checkpoint_dir"]
+    transaction = writing_to(calls.folder_of(path))
+    if transaction is None or transaction.commit is None:
+        wrapped(*args, **kwargs)
+        return
+
+    def write(folder: str) -> None:
+        own_args, own_kwargs = gates.substitute(args, kwargs, path, type(path)(folder))
+        wrapped(*own_args, **own_kwargs)
+
+    transaction.draft(name, write)
+
+
+def save_integrity_manifest(wrapped: Any, instance: None, args: Any, kwargs: Any) -> None:
     """Put off Megatron's hashes of every file until the index has its seal."""
-    transaction = writing_to(gates.first_argument(wrapped, args, kwargs))
-    if transaction is None:
-        return wrapped(*args, **kwargs)
-    # One is enough, if this step of the save is repeated.
-    transaction.once_sealed[:] = [functools.partial(wrapped, *args, **kwargs)]
-    return None
+    from megatron.core.dist_checkpointing.validation import _compute_file_hash
+
+    path = gates.first_argument(wrapped, args, kwargs)
+    transaction = writing_to(calls.folder_of(path))
+    if transaction is None or (commit := transaction.commit) is None:
+        wrapped(*args, **kwargs)
+        return
+
+    def hash_small_files(folder: str) -> None:
+        own_args, own_kwargs = gates.substitute(args, kwargs, path, folder)
+        wrapped(*own_args, **own_kwargs)
+
+    def hash_all(data_files: list[str]) -> None:
+        # Upstream hashes one folder, and the destination still holds the old checkpoint.
+        manifest = json.loads(commit.draft(MANIFEST, hash_small_files))
+        for file in (commit.destination / name for name in data_files):
+            if file.exists():  # Stock, too, sees only what is on the leader's disk.
+                manifest["files"][file.name] = _compute_file_hash(str(file))
+        commit.put(MANIFEST, json.dumps(manifest, indent=2).encode())
+
+    transaction.once_sealed = hash_all
 
 
-def storage_meta(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
-    """The index says where it was saved. That is the caller's path, not the stage."""
-    meta = wrapped(*args, **kwargs)
-    transaction = meta and writing_to(meta.checkpoint_id)
-    if not transaction:
-        return meta
-    # As text: Megatron's own unpickler refuses the Path of Python 3.13.
-    return dataclasses.replace(meta, checkpoint_id=str(transaction.path))
-
-
-def _why_unstaged(path: Any, strategy: Any) -> str:
+def _unsupported_reason(strategy: Any) -> str:
     backend = strategy[0] if isinstance(strategy, tuple) else getattr(strategy, "backend", None)
-    if calls.goes_to_remote_storage(path):
-        return "remote storage cannot rename"
     return "" if backend in (None, "torch_dist") else f"the {backend} format has its own writer"
 
 
@@ -124,14 +140,3 @@ def _off_the_gpu(sharded: Any) -> None:
     data = sharded.data
     if isinstance(data, torch.Tensor) and data.is_cuda and not data.is_contiguous():
         sharded.data = buffers.to_host(data)
-
-
-@contextmanager
-def _raced_check_retried() -> Iterator[None]:
-    """Someone wrote into the destination between our look and upstream's. A retry stages."""
-    try:
-        yield
-    except Exception as error:
-        if type(error).__name__ == "CheckpointingException" and "is not empty" in str(error):
-            raise Retryable from error
-        raise

@@ -9,13 +9,11 @@ from typing import Any
 
 from ...checkpoint.resume import Resume, current
 from ...errors import CheckpointError
-from ...log import rank, warn_once
 from ...patching import gates
 from ...storage import trackers
+from ...storage.paths import StoragePath
 from ...storage.trackers import Pointer
 from ..megatron import calls
-
-_UNPROTECTED = ("torch_dcp", "fsdp_dtensor")
 
 
 def gate(module: ModuleType) -> None:
@@ -33,14 +31,6 @@ def configuration(function: Any, given: dict[str, Any]) -> Any:
     return given["args"] if "args" in given else module.get_args()
 
 
-def warn_of_format(config: Any) -> None:
-    if (name := getattr(config, "ckpt_format", None)) in _UNPROTECTED and rank() == 0:
-        warn_once(
-            "the %s format calls torch directly, so its saves are not staged and its loads are not"
-            " checked. torch_dist has both", name,
-        )  # fmt: skip
-
-
 def _only_evaluates(function: Any, given: dict[str, Any], config: Any) -> bool:
     whole = getattr(given.get("state"), "cfg", None)
     if whole is None and not hasattr(config, "skip_train"):
@@ -51,14 +41,10 @@ def _only_evaluates(function: Any, given: dict[str, Any], config: Any) -> bool:
     return any(getattr(section, "skip_train", False) for section in sections)
 
 
-def _own_runs(function: Any, given: dict[str, Any], config: Any) -> set[Path]:
+def _own_runs(function: Any, given: dict[str, Any], config: Any) -> set[StoragePath]:
     """None, unless the job loads from where it saves, and nobody has named a step or a base."""
     save, load = (getattr(config, name, None) for name in ("save", "load"))
-    if (
-        not (save and load)
-        or calls.goes_to_remote_storage(save)
-        or os.path.realpath(save) != os.path.realpath(load)
-    ):
+    if not (save and load) or calls.folder_of(save).resolve() != calls.folder_of(load).resolve():
         return set()
     passed = (
         isinstance(given.get(name), int | str | Path) and given[name]
@@ -72,16 +58,14 @@ def _own_runs(function: Any, given: dict[str, Any], config: Any) -> set[Path]:
         or _only_evaluates(function, given, config)
     ):
         return set()
-    passing = getattr(config, "non_persistent_global_ckpt_dir", None) or Path(
-        save, "non_persistent"
-    )
-    return {Path(os.path.realpath(each)) for each in (save, passing)}
+    passing = getattr(config, "non_persistent_global_ckpt_dir", None)
+    folders = save, passing or os.path.join(save, "non_persistent")
+    return {calls.folder_of(each).resolve() for each in folders}
 
 
 def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments
     config = configuration(wrapped, given)
-    warn_of_format(config)
     own_runs = _own_runs(wrapped, given, config)
     # With a group of its own, only some of the ranks may be here.
     if not own_runs or current() or given.get("checkpoint_group") is not None:
@@ -89,7 +73,7 @@ def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     # Without its train state a step loads, but with its counts of samples at 0.
     has_train_state = hasattr(sys.modules[gates.innermost(wrapped).__module__], "read_train_state")
     needed = (trackers.TRAIN_STATE,) * has_train_state + (trackers.RUN_CONFIG,) * ("state" in given)
-    resume = Resume(own_runs, calls.own_errors(), needed)
+    resume = Resume(own_runs, calls.own_errors(), needed, calls.folder_of)
     # The arguments are read first, and the load that follows says what was skipped.
     return resume.run(lambda: wrapped(*args, **kwargs), quietly="args" in given)
 
@@ -135,8 +119,8 @@ def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     def ask() -> Any:
         try:
             return wrapped(*args, **kwargs)
-        except SystemExit as leaving:
-            if leaving.code:
+        except SystemExit as ending:
+            if ending.code:
                 raise
         raise CheckpointError(
             f"{str(tracker)!r} is empty or garbled. `nemo-ckpt-fix resume --repair` rebuilds it"

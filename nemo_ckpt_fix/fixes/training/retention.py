@@ -12,11 +12,10 @@ import wrapt
 from ...checkpoint.resume import needed_for_a_restart
 from ...log import logger, rank
 from ...patching import gates
-from ...storage import durable, runs
-from ...storage.stage import exists
+from ...storage import locate, runs
+from ...storage.local import LocalPath
 from ...storage.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ..megatron import calls
-from . import resume
 
 #: Bridge writes its run config after the trackers, though it cannot resume without.
 _write_config: Callable[[str], object] | None = None
@@ -29,21 +28,20 @@ def gate(module: ModuleType) -> None:
 def save_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     global _write_config
     given = gates.bind(wrapped, args, kwargs).arguments
-    resume.warn_of_format(resume.configuration(wrapped, given))
     _write_config = getattr(getattr(given.get("state"), "cfg", None), "to_yaml", None)
     return wrapped(*args, **kwargs)
 
 
 def _is_local(path: Any, *names: str) -> bool:
     named = isinstance(path, str | Path) and os.path.basename(path) in names
-    return named and not calls.goes_to_remote_storage(path)
+    return named and isinstance(calls.folder_of(path), LocalPath)
 
 
 def _replace(path: Any, make: Callable[[str], object]) -> None:
     name, folder = os.path.basename(path), Path(path).parent
     if name == TRAIN_STATE and _write_config:
         _write_config(str(folder / RUN_CONFIG))
-    durable.replace(path, make)
+    LocalPath(str(path)).replace(make)
 
 
 class _Tracker(io.StringIO):
@@ -99,7 +97,7 @@ class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
         return target
 
     def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        step = runs.step_at(Path(str(path)))
+        step = runs.step_at(locate(path))
         kept = _to_keep(step.path.parent) if step else set()
         if kept is None or (step and step.number in kept):
             logger.warning("keeping %r, which a restart may need", str(path))
@@ -110,9 +108,8 @@ class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
 def _to_keep(run: Any) -> set[int] | None:
     """Return the steps to keep, or None for all of them if storage does not let us tell."""
     try:
-        if calls.goes_to_remote_storage(run) or not exists(Path(run)):
-            return set()
-        return needed_for_a_restart(Path(run))
+        folder = calls.folder_of(run)
+        return needed_for_a_restart(folder) if folder.exists() else set()
     except (OSError, MemoryError) as error:
         logger.warning("deleting no step of %r, since it cannot be checked: %s", str(run), error)
         return None
@@ -129,7 +126,7 @@ def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if kept is None:
         return None
     if kept:
-        numbers = [step.number for step in runs.steps(Path(run))]
+        numbers = [step.number for step in runs.steps(calls.folder_of(run))]
         newer = [each for each in numbers if min(kept) <= each and (limit is None or each <= limit)]
         call.arguments["leave_ckpt_num"] = max(call.arguments["leave_ckpt_num"], len(newer))
     return wrapped(*call.args, **call.kwargs)

@@ -11,15 +11,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ... import settings, sigterm
+from ... import progress, settings, sigterm
 from ...distributed import turns
 from ...distributed.attempt import current
 from ...log import logger, rank
 from ...patching import gates
+from ...transfer import gpu
+from ...transfer.job import ACTIVE
 from .. import catalog
 
 #: How long the other ranks get to arrive. After that it takes as long as the writing goes on.
 _ARRIVAL_TIMEOUT = 20.0
+_STALL_TIMEOUT = 60.0
 
 _queues: "weakref.WeakSet[Any]" = weakref.WeakSet()
 #: A queue that closes itself when it is dropped needs no help to be remembered.
@@ -34,18 +37,33 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(module), "torch", module.__name__)
 
 
-def watch(queue: Any) -> None:
-    """A save has been scheduled on it."""
-    global _watching_in, _gpu
-    if not catalog.is_applied("finish_at_exit"):
-        return
+def register() -> None:
+    """See to it that this process does not exit in the middle of its writing."""
+    global _watching_in
     if _watching_in != os.getpid():
         _watching_in = os.getpid()
         _queues.clear()
-        atexit.register(finish)
+        atexit.register(_at_exit)
         # A child of multiprocessing ends without running atexit's handlers.
-        multiprocessing.util.Finalize(None, finish, exitpriority=100)
-    _gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+
+
+def _at_exit() -> None:
+    finish()
+    # Finished rather than stopped: a later exit handler may still finalize the save.
+    for job in list(ACTIVE):
+        if job.running:
+            logger.warning("rank %d: exiting with a save in flight; waiting for its files", rank())
+        job.finish(min(progress.timeout(), _STALL_TIMEOUT))
+
+
+def watch(queue: Any) -> None:
+    """Note that a save has been scheduled on a queue."""
+    global _gpu
+    register()
+    if not catalog.is_applied("finish_at_exit"):
+        return
+    _gpu = gpu.current()
     _queues.add(queue)
     _kept[:] = [each for each in _queues if each.async_calls and not hasattr(each, "__del__")]
     if seconds := settings.current().sigterm:

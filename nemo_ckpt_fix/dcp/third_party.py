@@ -4,7 +4,6 @@ import itertools
 import multiprocessing.dummy
 import queue
 import threading
-import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,15 +14,15 @@ from typing import Any
 
 import torch
 import wrapt
+from torch.distributed.checkpoint.planner import SavePlan
+from torch.distributed.checkpoint.storage import WriteResult
 
-from ...checkpoint import writers
-from ...distributed.failures import os_error_behind
-from ...progress import STORAGE, Progress
-from ...storage import durable, sealing
-from ...storage.sealing import Folder
-from ...transfer import gpu
-from ...transfer.job import Job, Written
-from .. import catalog
+from ..distributed.failures import os_error_behind
+from ..format.seal import SealedFile
+from ..storage.paths import StoragePath, name_file, should_retry
+from ..transfer.job import Job, Written
+from .common import overriding
+from .writer import planned_bytes
 
 
 class _Threads:
@@ -89,19 +88,10 @@ class Multiprocessing(wrapt.ObjectProxy):  # type: ignore[misc]
         return _context.get() or self.__wrapped__.get_context(*args, **kwargs)
 
 
-def keep_errors(writer: Any) -> None:
-    """Watch the function that writes one file, whoever's it is by now.
-
-    Upstream's writers that use threads pass on only the text of its error, or only the type.
-    """
-    for kind in type(writer).__mro__:
-        if "write_preloaded_data" in vars(kind):
-            catalog.ENGINE.wrap(kind, "write_preloaded_data", _write_preloaded_data)
-
-
-def _write_preloaded_data(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+def keeping_errors(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Wrap the function that writes one file. Upstream passes on only its error's text or type."""
     bucket = kwargs.get("write_bucket")
-    if not bucket or (threads := _writing.get(Path(bucket[0]).parent)) is None:
+    if not bucket or (threads := _writing.get(Path(bucket[0]).parent.resolve())) is None:
         return wrapped(*args, **kwargs)
     threads.workers.append(threading.current_thread())
     result = wrapped(*args, **kwargs)
@@ -121,39 +111,33 @@ class CopyingPlanner(wrapt.ObjectProxy):  # type: ignore[misc]
 
 
 class ThirdPartyJob(Job):
-    """`write` does all the writing. It returns torch's WriteResults, or None if it cannot say."""
+    """Its `write` does all the writing, and returns torch's WriteResults, or None if it cannot."""
 
-    def __init__(self, folder: Folder, plan: Any, write: Callable[[], list[Any] | None]) -> None:
-        super().__init__(folder.path, sum(map(planned_bytes, plan.items)))
-        self._storage, self._count = folder, len(plan.items)
-        self._function: Callable[[], list[Any] | None] | None = write
-        self._progress = Progress()
-        self._stall = writers.stall_limit()
-        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        gpu.wait_for_all()  # Upstream has started its copies to the host.
-
-    def _active_until(self) -> float:
-        return max(self._progress_at, self._progress.until)
+    def __init__(self, folder: StoragePath, plan: SavePlan) -> None:
+        super().__init__(folder, sum(map(planned_bytes, plan.items)))
+        self.write: Callable[[], list[WriteResult] | None] | None = None
+        self.results: list[WriteResult] = []
+        self._count = len(plan.items)
 
     def _write(self) -> Written:
         for retry in itertools.count():
             with without_processes() as threads:
-                _writing[Path(self.folder)] = threads
+                _writing[Path(self.folder.path).resolve()] = threads
                 try:
                     return self._write_once(retry)
                 except Exception as error:
                     first = threads.first_error() or error
-            cause = durable.name_file(os_error_behind(first) or first, self.folder)
-            if self._stopped or not durable.should_retry(cause, retry, "writing its files again"):
+            cause = name_file(os_error_behind(first) or first, self.folder)
+            if self._stopped or not should_retry(cause, retry, "writing its files again"):
                 raise cause
         raise AssertionError("unreachable")
 
     def _write_once(self, rewrites: int) -> Written:
-        assert self._function is not None
+        assert self.write is not None
         if self._gpu is not None:
             torch.cuda.set_device(self._gpu)
-        self._progress.note(self.size)  # It tells us nothing until it has ended.
-        results = self._function()
+        self.progress.note(self.size)  # It tells us nothing until it has ended.
+        results = self.write()
         if results is None:
             return Written(None, [], rewrites)
         if len(results) < self._count:
@@ -161,32 +145,48 @@ class ThirdPartyJob(Job):
                 f"{len(results)} of {self._count} records were written: a writer has failed"
                 " without saying so"
             )
-        self._progress.note(self.size)
-        files = [sealing.read_back(self._storage, *each) for each in _by_file(results).items()]
-        if not self._storage.open_remote:  # Upstream syncs without a flush.
-            for file in files:
-                durable.sync(f"{self.folder}/{file.name}")
+        self.progress.note(self.size)
+        self.results = results
+        by_file: dict[str, list[tuple[int, int]]] = {}
+        for place in (result.storage_data for result in results):
+            by_file.setdefault(place.relative_path, []).append((place.offset, place.length))
+        files = [read_back(self.folder / name, records) for name, records in by_file.items()]
         return Written(files, [], rewrites)
 
-    def _join(self, leader: threading.Thread) -> None:
-        """It cannot be stopped, and must not write among the files of the next attempt."""
-        while leader.is_alive() and time.monotonic() < self._active_until() + self._stall:
-            STORAGE.note()
-            leader.join(0.1)
-
     def _release(self) -> None:
-        self._function = None
+        self.write = None
 
 
-def planned_bytes(item: Any) -> int:
-    """Return the size of a WriteItem's tensor, or 0 for an object."""
-    tensor = item.tensor_data
-    return int(tensor.chunk.sizes.numel() * tensor.properties.dtype.itemsize) if tensor else 0
+def run_write_data(writer: Any, write_data: Callable[[], Any]) -> list[WriteResult]:
+    """Call torch's own kind of writer, which loses the errors of all threads but the caller's."""
+    threads, create_stream = _context.get(), writer.fs.create_stream
+    assert threads is not None
+
+    @contextmanager
+    def keeping_errors(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        try:
+            with create_stream(*args, **kwargs) as stream:
+                yield stream
+        except Exception as error:
+            threads.errors.append(error)
+            raise
+
+    with overriding(writer.fs, create_stream=keeping_errors):
+        results: list[WriteResult] = write_data().wait()
+    if error := threads.first_error():
+        raise error
+    return results
 
 
-def _by_file(results: list[Any]) -> dict[str, list[tuple[int, int]]]:
-    records: dict[str, list[tuple[int, int]]] = {}
-    for result in results:
-        place = result.storage_data
-        records.setdefault(place.relative_path, []).append((place.offset, place.length))
-    return records
+def read_back(file: StoragePath, records: Iterable[tuple[int, int]]) -> SealedFile:
+    """Measure and sync a file of another writer's, given each record's offset and length."""
+    cuts = {0}
+    for offset, length in records:
+        cuts |= {offset, offset + length}
+    source = file.source()
+    if source.size < max(cuts):
+        raise EOFError(f"{str(file)!r} has {source.size} bytes, but the index needs {max(cuts)}")
+    spans = list(itertools.pairwise(sorted({*cuts, source.size})))
+    crcs = [source.crc(start, end - start) for start, end in spans]
+    file.sync()  # Upstream syncs without a flush.
+    return SealedFile.of(file.name, [end - start for start, end in spans], crcs)

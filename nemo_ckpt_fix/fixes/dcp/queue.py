@@ -12,15 +12,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...checkpoint import writers
+from ...checkpoint import save, transaction
 from ...checkpoint.calls import recording_failure
 from ...distributed.attempt import current
 from ...distributed.lockstep import LockStep
 from ...distributed.turns import turn
 from ...patching import gates
 from ...transfer.job import Job
-from . import shutdown, writer
-from .calls import own_errors
+from ..megatron.calls import own_errors
+from . import shutdown
 
 _finalizing: list[Any] = []
 
@@ -48,13 +48,13 @@ class ThreadCaller:
     ) -> bool:
         if no_dist:
             if blocking:
-                self.job.finish(writers.stall_limit())
+                self.job.finish()
             return not self.job.running
         attempt = current()
         if attempt is not None:
-            return writers.all_ended(self.job, attempt, blocking=blocking)
+            return save.all_ended(self.job, attempt, blocking=blocking)
         polling = LockStep("waiting for an async save", error=own_errors())
-        return polling.run(lambda own: writers.all_ended(self.job, own, blocking=blocking))
+        return polling.run(lambda own: save.all_ended(self.job, own, blocking=blocking))
 
 
 def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
@@ -62,7 +62,7 @@ def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> 
     job = next((each for each in request.async_fn_args if isinstance(each, Job)), None)
     if job is None:
         return wrapped(*args, **kwargs)
-    if writer.is_awaited(job):
+    if (outer := transaction.current()) and outer.awaits(job):
         # From 0.8 to 0.14 a sync save passes through a global queue. A failed attempt would leave
         # its request there on some ranks, and the queue's count of calls out of step.
         return request.execute_sync()
@@ -76,7 +76,7 @@ def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> 
         del queue._get_async_caller
     queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
     shutdown.watch(queue)
-    if request.async_fn is writer.write:
+    if request.async_fn is save.write:
         job.start()
     else:
         job.run_through(lambda: request.async_fn(*request.async_fn_args, **_keywords(request)))

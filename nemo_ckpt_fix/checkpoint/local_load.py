@@ -1,0 +1,126 @@
+"""Finds the newest local checkpoint whose files are whole, on all ranks together."""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from .. import log, settings, threads
+from ..distributed.attempt import Attempt
+from ..distributed.lockstep import LockStep
+from ..errors import Damage, Unknown
+from ..format import parser, seal
+from ..storage import runs
+from ..storage.paths import Status, StoragePath
+from ..storage.report import Problem, Report, check_twice
+from ..storage.runs import Step
+from ..transfer import buffers
+from . import diagnosis, resume
+
+#: A step, or -1, and those of this rank's files that a load of it would read.
+Candidate = tuple[int, list[StoragePath]]
+
+#: Each counts for as long as the file stays as it was.
+_passed: dict[StoragePath, Status | None] = {}
+_rejected: dict[StoragePath, Status | None] = {}
+
+
+def is_rejected(file: StoragePath) -> bool:
+    return file in _rejected and _rejected[file] == file.find()
+
+
+def refuse_if_damaged(file: StoragePath) -> None:
+    """Check a file that is about to be read, unless newest_valid() just has."""
+    status = file.find()
+    if status and _passed.get(file) != status and (problem := _damage_in(_check(file))):
+        raise diagnosis.damaged(file.parent, problem)
+
+
+def newest_valid(
+    folder: StoragePath, newest: Callable[[], Candidate], error: Sequence[type]
+) -> int:
+    """Return the step to load, or -1. A collective, and so is `newest`.
+
+    `newest` is upstream's choice among the files that have not been rejected. Without a damaged
+    file it turns to a replica, or else to an earlier step.
+    """
+    skipped: dict[int, Problem] = {}
+
+    def body(attempt: Attempt) -> int:
+        while True:
+            step, files = newest()
+            if step < 0 or (problem := _reject_any(files, attempt)) is None:
+                return step
+            skipped.setdefault(step, problem)
+
+    _passed.clear()
+    chosen = LockStep(f"choosing a step of {str(folder)!r}", error=error).run(body)
+    if log.rank() == 0:
+        for step, problem in skipped.items():
+            action = "Its replica is used" if step == chosen else "It is passed over"
+            log.logger.error(
+                "the local checkpoint of step %d is damaged: %s. %s", step, problem, action
+            )
+    lost = [(Step(n, folder, runs.MEGATRON), why) for n, why in skipped.items() if n != chosen]
+    if resuming := resume.current():
+        resuming.skipped += lost
+        resuming.chosen[folder] = chosen
+    elif lost and chosen >= 0:
+        resume.report_fallback(lost, chosen, folder)
+    return chosen
+
+
+def _reject_any(files: list[StoragePath], attempt: Attempt) -> Problem | None:
+    """Check this rank's files of one step. Returns the first rank's problem. A collective."""
+    problem: Problem | None = None
+    saves: set[str] = set()
+    for file in files:
+        status, report = file.find(), _check(file)
+        damage = _damage_in(report)
+        (_rejected if damage else _passed)[file] = status
+        problem = problem or damage
+        saves |= {report.seal.id} if report.seal else set()
+    first: Problem | None
+    first, saves = attempt.round(
+        "checked", (problem, saves), lambda a, b: (a[0] or b[0], set(sorted(a[1] | b[1])[:2]))
+    )
+    if first is None and len(saves) > 1 and not settings.current().salvage:
+        # Two jobs were each killed while saving this step.
+        _rejected.update({file: file.find() for file in files})
+        return Problem("", None, "the ranks' files are from different saves")
+    return first
+
+
+def _damage_in(report: Report) -> Problem | None:
+    if report.error:
+        raise report.error
+    if report.damage and settings.current().salvage:
+        log.logger.warning(
+            "rank %d: %r is damaged, and is loaded all the same (NEMO_CKPT_FIX_SALVAGE): %s",
+            log.rank(), str(report.path), report.damage,
+        )  # fmt: skip
+        return None
+    return report.damage
+
+
+def _check(file: StoragePath) -> Report:
+    """Check a file against its seal, or else against the CRCs that torch.save has put into it."""
+
+    def look(report: Report) -> None:
+        with report.checking(file.name):
+            source = file.source()
+            try:
+                report.seal = seal.from_comment(source)
+            except Unknown as unknown:
+                report.note(str(unknown), unrecognized=True)
+            if report.seal is None:
+                with suppress(Unknown):
+                    parser.check_record(source, 0, source.size)
+                return
+            if (sealed := report.seal.data_files.get(file.name)) is None:
+                raise Damage(f"it was saved as {', '.join(report.seal.data_files)}")
+            spans = list(sealed.spans())
+            crcs = [functools.partial(source.crc, span.offset, span.length) for span in spans]
+            if threads.run_all("check", crcs, buffers.thread_count()) != [s.crc for s in spans]:
+                raise Damage(parser.WRONG_CRC)
+
+    return check_twice(file.parent, look)

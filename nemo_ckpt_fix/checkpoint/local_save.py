@@ -1,0 +1,232 @@
+"""Saves a local checkpoint: a torch.save file for each rank, on its own disk and perhaps others'.
+
+all ranks   "save"       every rank has arrived, and learns the save's id
+all ranks   upstream's   replicates the state, and copies it to the host
+all ranks   "writing"    polled while threads write, seal and sync the files
+all ranks   "written"    if any has failed, all delete theirs; the older checkpoint stays
+all ranks   upstream's   deletes the older checkpoint
+"""
+
+import dataclasses
+import functools
+import io
+import operator
+import pickle
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import IO, Any, NamedTuple, TypeVar
+
+import torch
+
+from .. import metrics, threads
+from ..distributed.attempt import Attempt, current
+from ..distributed.failures import os_error_behind
+from ..distributed.lockstep import LockStep
+from ..errors import Unknown
+from ..format import seal
+from ..format.seal import Seal, SealedFile
+from ..progress import Progress
+from ..storage import locate
+from ..storage.paths import StoragePath, with_retries
+from ..transfer import gpu
+from ..transfer.job import Job, Written
+from .calls import recording_failure
+from .lineage import HISTORY
+from .save import all_ended
+
+T = TypeVar("T")
+#: Has upstream write one state under one name.
+WriteFile = Callable[[Any, Any], None]
+
+#: Spans are checked in parallel. Of this size, the seal of a terabyte fits into a zip's comment.
+_SPAN = 512 << 20
+
+
+class LocalSave:
+    def __init__(
+        self, folder: StoragePath, undo: Callable[[], object], error: Sequence[type],
+        subgroups: Sequence[Any],
+    ) -> None:  # fmt: skip
+        """`undo` deletes this rank's files of this save."""
+        self._folder, self._undo, self._error, self._subgroups = folder, undo, error, subgroups
+        self._job = Job(folder, 0)
+        self._began, self._pause = time.monotonic(), 0.0
+        self._bytes: int | None = None
+
+    def run(self, upstream: Callable[[], T]) -> T:
+        """`upstream` calls write_now(), or else snapshot(), and later finalize()."""
+
+        def body(attempt: Attempt) -> T:
+            save_id = attempt.round("save", uuid.uuid4().hex)
+            # The ancestors of a long run would not fit into a zip's comment.
+            lineage = HISTORY.next_save()._replace(ancestors={})
+            self._seal = Seal(save_id, time.time(), attempt.root.size, lineage, {}, {})
+            gpu.wait_for_all()
+            return upstream()
+
+        return self._in_lock_step(body, self._subgroups)
+
+    def write_now(self, write: WriteFile, states: dict[Any, Any]) -> None:
+        attempt = current()
+        assert attempt is not None
+        self._plan(write, states, states).start()
+        self._confirm(attempt)
+
+    def snapshot(self, write: WriteFile, states: dict[Any, Any], live: Collection[int]) -> Job:
+        """Make a job of states whose tensors are copies, but for those at the `live` addresses."""
+        snapshots = {
+            name: _Snapshot(state, (each for each in state.tensors if each.data_ptr() not in live))
+            for name, state in states.items()
+        }
+        return self._plan(write, states, snapshots)
+
+    def _plan(self, write: WriteFile, states: dict[Any, Any], to_write: dict[Any, Any]) -> Job:
+        gpu.wait_for_all()  # Upstream has only started its copies to the host.
+        job = self._job
+        job.size = sum(each.nbytes for state in states.values() for each in state.tensors)
+        job.function = functools.partial(
+            _write_files, self._folder, write, to_write, self._seal, job.progress
+        )
+        return job
+
+    def finalize(self, finalizers: Iterable[Callable[[], object]]) -> None:
+        def body(attempt: Attempt) -> None:
+            self._confirm(attempt)
+            for finalizer in finalizers:
+                finalizer()
+
+        self._in_lock_step(body)
+
+    def _confirm(self, attempt: Attempt) -> None:
+        all_ended(self._job, attempt, blocking=True)
+        if attempt.round("failed", self._job.failed, max):
+            self._job.finish()
+            self._undo()
+        size = sum(file.size for file in self._job.result().files or ())
+        self._bytes = attempt.round("written", size, operator.add)
+
+    def _in_lock_step(self, body: Callable[[Attempt], T], subgroups: Sequence[Any] = ()) -> T:
+        began, path = time.monotonic(), str(self._folder)
+        step = LockStep(f"saving {path!r}", subgroups=subgroups, error=self._error, path=path)
+        with recording_failure("save_failed", path):
+            result, transport = step.run(lambda attempt: (body(attempt), attempt.root.transport))
+        self._pause += time.monotonic() - began
+        if self._bytes is not None:
+            total = time.monotonic() - self._began
+            metrics.publish(metrics.SaveRecord(path, self._bytes, self._pause, total, 0, transport))
+        return result
+
+
+class _Writing(NamedTuple):
+    seal: Seal
+    progress: Progress
+    files: list[SealedFile]
+
+
+_writing: ContextVar[_Writing | None] = ContextVar("writing", default=None)
+
+
+def _write_files(
+    folder: StoragePath, write: WriteFile, states: dict[Any, Any], sealed: Seal, progress: Progress
+) -> Written:
+    writing = _Writing(sealed, progress, [])
+
+    def write_one(name: object) -> None:
+        state = states[name].restore() if isinstance(states[name], _Snapshot) else states[name]
+        token = _writing.set(writing)
+        try:
+            with_retries(lambda: write(state, name), folder)
+        finally:
+            _writing.reset(token)
+            progress.note()
+
+    threads.run_all("write", [functools.partial(write_one, name) for name in states], len(states))
+    folder.sync()
+    return Written(writing.files, [])
+
+
+@contextmanager
+def sealing(stream: IO[bytes], final_name: Callable[[str], str]) -> Iterator[Any]:
+    """Yield a stream for torch.save, after which the file is sealed and synced."""
+    if (writing := _writing.get()) is None:
+        yield stream
+        return
+    file = locate(stream.name)
+    try:
+        yield (sealed := _SealingStream(stream, writing.progress))
+    except RuntimeError as error:
+        raise os_error_behind(error) or error from None
+    written = sealed.end(final_name(file.name), writing.seal)
+    stream.flush()
+    file.sync()
+    writing.files.append(written)
+
+
+class _Snapshot:
+    """An object as it is now, but for some tensors, which nobody else will change."""
+
+    def __init__(self, value: object, private: Iterable[torch.Tensor]) -> None:
+        self._tensors = list(private)
+        numbers = {id(tensor): number for number, tensor in enumerate(self._tensors)}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, each: object) -> int | None:
+                return numbers.get(id(each))
+
+        Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        self._pickled = stream.getvalue()
+
+    def restore(self) -> Any:
+        tensors = self._tensors
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> torch.Tensor:
+                return tensors[number]
+
+        return Unpickler(io.BytesIO(self._pickled)).load()
+
+
+class _SealingStream(io.RawIOBase):
+    """Passes a zip on to a file, and puts a seal into its comment."""
+
+    def __init__(self, stream: IO[bytes], progress: Progress) -> None:
+        self._stream, self._progress = stream, progress
+        self._lengths, self._crcs = [0], [0]
+        #: The last two bytes of a zip are its comment's length.
+        self._held = b""
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        self._progress.note(len(view))
+        if len(view) >= 2:
+            self._pass(memoryview(self._held))
+            self._pass(view[:-2])
+            self._held = bytes(view[-2:])
+        else:
+            self._pass(memoryview((joined := self._held + bytes(view))[:-2]))
+            self._held = joined[-2:]
+        return len(view)
+
+    def _pass(self, view: memoryview) -> None:
+        while view:
+            if self._lengths[-1] == _SPAN:
+                self._lengths.append(0)
+                self._crcs.append(0)
+            part = view[: _SPAN - self._lengths[-1]]
+            self._stream.write(part)
+            self._lengths[-1] += len(part)
+            self._crcs[-1] = zlib.crc32(part, self._crcs[-1])
+            view = view[len(part) :]
+
+    def end(self, name: str, sealed: Seal) -> SealedFile:
+        file, ending = SealedFile.of(name, self._lengths, self._crcs), self._held
+        if ending == b"\0\0":
+            with suppress(Unknown):
+                ending = seal.as_comment(dataclasses.replace(sealed, data_files={name: file}))
+        self._stream.write(ending)
+        self._progress.note(file.size)
+        return file

@@ -1,0 +1,107 @@
+"""FileSystemWriterAsync: upstream plans and indexes, and a job of ours writes."""
+
+import dataclasses
+import functools
+import traceback
+from types import ModuleType
+from typing import Any
+
+from ...checkpoint.save import write
+from ...checkpoint.transaction import writing_to
+from ...dcp import writer as writers
+from ...dcp.common import folder_of, plan_and_planner
+from ...dcp.third_party import CopyingPlanner, ThirdPartyJob, keeping_errors, without_processes
+from ...dcp.third_party import Multiprocessing as Multiprocessing
+from ...distributed.attempt import current
+from ...distributed.failures import original
+from ...errors import NotRetryable
+from ...patching import gates
+from ...transfer import gpu
+from ...transfer.job import Job, Slot
+from .. import catalog
+from . import save, shutdown, third_party
+
+#: These keep buffers for nvrx's worker, and the next save would write into them meanwhile.
+_CACHING_OPTIONS = {"use_cached_data_structure", "use_cpu_shm_for_gpu_tensors"}
+
+
+def gate(module: ModuleType) -> None:
+    writer = module.FileSystemWriterAsync
+    gates.need_parameters(writer.prepare_write_data, "plan planner")
+    gates.need(gates.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__)
+    save.gate(module)
+
+
+def results_queue(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Slot:
+    """For a writer that is left to upstream, and for callers that warm the queue up."""
+    return Slot()
+
+
+def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> None:
+    plan, planner = plan_and_planner(*args, **kwargs)
+    transaction = writing_to(folder_of(writer))
+    shutdown.register()
+    job: Job
+    if third_party.writes_its_own_way(writer):
+        vars(writer).update(dict.fromkeys(vars(writer).keys() & _CACHING_OPTIONS, False))
+        for kind in type(writer).__mro__:
+            if "write_preloaded_data" in vars(kind):  # Whoever's it is by now.
+                catalog.ENGINE.wrap(kind, "write_preloaded_data", keeping_errors)
+        args, kwargs = gates.substitute(args, kwargs, planner, CopyingPlanner(planner))
+        with without_processes():
+            wrapped(*args, **kwargs)
+        job = ThirdPartyJob(transaction.destination if transaction else folder_of(writer), plan)
+        if transaction:
+            transaction.plan(job)
+    else:
+        third_party.warn_of_wrappers(writer, wrapped)
+        # With no items, upstream sets its attributes, but copies no tensor and starts no Manager.
+        args, kwargs = gates.substitute(args, kwargs, plan, dataclasses.replace(plan, items=[]))
+        wrapped(*args, **kwargs)
+        job = save.plan_job(transaction, writer, plan, planner)
+        if not (transaction and transaction.awaits(job)):
+            job.snapshot()
+    writer._nemo_ckpt_fix_job = job
+
+
+def get_save_function_and_args(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
+    theirs = wrapped(*args, **kwargs)
+    if (job := getattr(writer, "_nemo_ckpt_fix_job", None)) is None:
+        return theirs
+    # Later releases have a preload function in the middle. Our request needs none.
+    function, *preload, arguments = theirs
+    if isinstance(job, ThirdPartyJob) and job.write is None:
+        arguments = list(arguments)
+        if any(preload):
+            arguments[1] = preload[0]()
+        gpu.wait_for_all()  # Upstream has started its copies to the host.
+        # 0.7 collects its results in a dict.
+        results = getattr(writer, "results_queue", getattr(writer, "write_results", None))
+        job.write = functools.partial(_write_their_way, function, arguments, results)
+    return (write, None, [job]) if preload else (write, (job,))
+
+
+def _write_their_way(function: Any, arguments: list[Any], results: Any) -> list[Any] | None:
+    if function is None:  # This rank has nothing to write.
+        return []
+    function(*arguments)
+    by_file = results.get_nowait() if isinstance(results, Slot) else results
+    if isinstance(by_file, BaseException):
+        raise by_file
+    if not isinstance(by_file, dict):
+        return None
+    return [result for in_file in by_file.values() for result in in_file]
+
+
+def retrieve_write_results(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
+    if (job := getattr(writer, "_nemo_ckpt_fix_job", None)) is None:
+        return wrapped(*args, **kwargs)
+    try:
+        ours = writers.results(job)
+    except NotRetryable as error:
+        if current() is not None:
+            raise
+        # The form in which torch carries a rank's failure to the coordinator.
+        return original(error), traceback.StackSummary()
+    theirs = wrapped(*args, **kwargs)
+    return theirs if isinstance(job, ThirdPartyJob) else ours

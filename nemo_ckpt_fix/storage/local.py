@@ -1,0 +1,209 @@
+"""A file system, of this host or mounted from others."""
+
+import ctypes
+import errno
+import os
+import shutil
+import stat
+import uuid
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .paths import Buffer, Sink, Source, Status, StoragePath, name_file, with_retries
+
+#: In one call to readv() or writev().
+_MAX_BUFFERS = os.sysconf("SC_IOV_MAX")
+#: From a mount without rename, a bind-mounted file, or a folder that takes no new file.
+_CANNOT_RENAME = (errno.ENOSYS, errno.ENOTSUP, errno.EBUSY, errno.EXDEV, errno.EPERM, errno.EACCES)
+#: The kernel caches a file in pieces of up to this size.
+_LARGEST_FOLIO = 2 << 20
+
+_libc = ctypes.CDLL(None)
+_SYNC_FILE_RANGE_WRITE = 2
+_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_BYTES = 0x1000, 0x2000, 0x7FF, 256
+
+
+class LocalPath(StoragePath):
+    creates_exclusively = True
+
+    def absolute(self) -> StoragePath:
+        return LocalPath(os.path.abspath(self.path))
+
+    def resolve(self) -> StoragePath:
+        return LocalPath(os.path.realpath(self.path))
+
+    def stat(self) -> Status:
+        found = with_retries(lambda: os.stat(self.path), self)
+        is_dir = stat.S_ISDIR(found.st_mode)
+        return Status(found.st_size, found.st_mtime_ns, found.st_ctime_ns, is_dir)
+
+    def listdir(self) -> list[str]:
+        return with_retries(lambda: os.listdir(self.path), self)
+
+    def source(self) -> Source:
+        return _Source(self.path)
+
+    def create(self, *, exclusive: bool = False, size: int = 0) -> Sink:
+        return _Sink(self.path, exclusive)
+
+    def move(self, target: StoragePath) -> bool:
+        return self._unless_absent(lambda: os.replace(self.path, target.path))
+
+    def delete(self) -> bool:
+        return self._unless_absent(lambda: os.unlink(self.path))
+
+    def _unless_absent(self, operation: Callable[[], None]) -> bool:
+        try:
+            with_retries(operation, self)
+        except FileNotFoundError:  # NFS may also have lost the reply to a first try that worked.
+            return False
+        return True
+
+    def mkdir(self, *, parents: bool = False) -> None:
+        with suppress(FileExistsError):
+            with_retries(lambda: (os.makedirs if parents else os.mkdir)(self.path), self)
+
+    def rmdir(self) -> None:
+        try:
+            self._unless_absent(lambda: os.rmdir(self.path))
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+
+    def sync(self) -> None:
+        def once() -> None:
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                _fsync(descriptor, self.path)
+            finally:
+                os.close(descriptor)
+
+        # A file's dirty pages are gone after a failure, and a second fsync would report success.
+        if os.path.isdir(self.path):
+            with_retries(once, self)
+        else:
+            once()
+
+    def refresh(self) -> None:
+        with suppress(OSError, ValueError):
+            # NFS remembers that a name was absent until its directory is opened again.
+            os.close(os.open(self.parent.path, os.O_RDONLY))
+            with open(self.path, "rb", buffering=0) as stream:
+                _stat_past_the_cache(stream.fileno())
+                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+    def put(self, data: bytes) -> None:
+        self.replace(lambda path: Path(path).write_bytes(data))
+
+    def replace(self, make: Callable[[str], object]) -> None:
+        """Have `make` write this file under another name, so that it appears whole."""
+        target = self.resolve()
+        draft = target.parent / f".{uuid.uuid4().hex[:8]}.{target.name}"
+
+        def once() -> None:
+            make(draft.path)
+            with suppress(OSError):
+                shutil.copymode(target.path, draft.path)
+            draft.sync()
+            os.replace(draft.path, target.path)
+
+        try:
+            with_retries(once, target)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            make(target.path)
+        else:
+            target.parent.sync()
+        finally:
+            with suppress(OSError):
+                os.unlink(draft.path)
+
+
+class _Descriptor:
+    """Closed once the last thread has let go, which one that is stuck in a read never does."""
+
+    def __init__(self, path: str) -> None:
+        self.number = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.number).atexit = False
+
+
+class _Source(Source):
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: _Descriptor | None = with_retries(lambda: _Descriptor(path), path)
+        _stat_past_the_cache(self._descriptor.number)
+        self.size = os.fstat(self._descriptor.number).st_size
+
+    def fill(self, offset: int, views: Sequence[memoryview]) -> int:
+        def once() -> int:
+            descriptor = self._descriptor = self._descriptor or _Descriptor(self._path)
+            left, done = list(views), 0
+            try:
+                while left and (
+                    got := os.preadv(descriptor.number, left[:_MAX_BUFFERS], offset + done)
+                ):
+                    done += got
+                    left = _after(left, got)
+            except OSError:
+                self._descriptor = None  # A stale handle stays stale.
+                raise
+            return done
+
+        return with_retries(once, self._path)
+
+
+class _Sink(Sink):
+    def __init__(self, path: str, exclusive: bool) -> None:
+        self._path, self._size = path, 0
+        self._stream = open(path, "xb" if exclusive else "wb", buffering=0)  # noqa: SIM115
+
+    def write(self, parts: Sequence[Buffer]) -> None:
+        left, descriptor = list(parts), self._stream.fileno()
+        while left:
+            written = os.writev(descriptor, left[:_MAX_BUFFERS])
+            self._size += written
+            left = _after(left, written)
+        # Get the disk going, so that fsync finds little left. Errors are for fsync to report.
+        # Not the unfinished end of the file, which the next write would make dirty again.
+        if whole := self._size - self._size % _LARGEST_FOLIO:
+            start, length = ctypes.c_int64(0), ctypes.c_int64(whole)
+            _libc.sync_file_range(descriptor, start, length, _SYNC_FILE_RANGE_WRITE)
+
+    def finish(self) -> None:
+        _fsync(self._stream.fileno(), self._path)
+        self._stream.close()  # NFS reports errors here, and a bucket's mount uploads here.
+
+    def abandon(self) -> None:
+        with suppress(OSError):
+            self._stream.close()
+
+
+def _stat_past_the_cache(descriptor: int) -> None:
+    """Network and FUSE mounts answer a plain stat with the size that they saw last."""
+    if hasattr(_libc, "statx"):
+        status = ctypes.create_string_buffer(_STATX_BYTES)
+        flags = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC
+        _libc.statx(descriptor, b"", flags, _STATX_BASIC_STATS, status)
+
+
+def _fsync(descriptor: int, path: str) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some file systems have nothing to sync, for directories above all.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            name_file(error, path)
+            raise
+
+
+def _after(parts: list[Any], done: int) -> list[Any]:
+    """Return what remains of these buffers once that many bytes have been moved."""
+    for index, part in enumerate(parts):
+        if len(part) > done:
+            return [memoryview(part)[done:], *parts[index + 1 :]]
+        done -= len(part)
+    return []

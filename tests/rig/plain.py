@@ -1,0 +1,99 @@
+"""torch.distributed.checkpoint by itself, on a state of DTensors that say which step they are."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed._tensor import DTensor, Shard, init_device_mesh
+
+from nemo_ckpt_fix.testing import shims
+from rig import launch
+
+HAS_NVRX = importlib.util.find_spec("nvidia_resiliency_ext") is not None
+if HAS_NVRX:
+    nvrx_core, nvrx_writer, nvrx_saver = (
+        importlib.import_module(f"{shims.NVRX}.{name}")
+        for name in ("core", "filesystem_async", "state_dict_saver")
+    )
+#: torch's save, its async_save on a thread, and nvidia-resiliency-ext's async plan.
+MODES = ["sync", "thread", *["nvrx"] * HAS_NVRX]
+modes = pytest.mark.parametrize("mode", MODES)
+KEYS = "w0", "w1", "w2"
+
+
+@functools.cache
+def mesh(device="cpu"):
+    current = torch.cuda.current_device
+    vars(torch.cuda).update(current_device=lambda: 0)  # The shim's is no number.
+    try:
+        return init_device_mesh(device, (dist.get_world_size(),))
+    finally:
+        vars(torch.cuda).update(current_device=current)
+
+
+def _local_values(step, rows):
+    own = torch.arange(rows * 8.0).view(rows, 8).chunk(dist.get_world_size())[dist.get_rank()]
+    return {key: (own + index) * step for index, key in enumerate(KEYS)}
+
+
+def state(step, rows=1200, device="cpu"):
+    """Loadable on any number of ranks that divides `rows`."""
+    found = {"step": step}
+    for key, own in _local_values(step, rows).items():
+        found[key] = DTensor.from_local(own.to(device), mesh(device), [Shard(0)], run_check=False)
+    return found
+
+
+def request(values, path, **options):
+    """An async save as Megatron-LM makes it for fsdp_dtensor."""
+    writer = nvrx_writer.FileSystemWriterAsync(
+        str(path), thread_count=2, **options.pop("writer", {})
+    )
+    pending = nvrx_saver.save_state_dict_async_plan(
+        values, writer, None, 0, planner=dcp.DefaultSavePlanner(), **options
+    )
+    function, preload, arguments = writer.get_save_function_and_args()
+    given = pending if isinstance(pending, tuple) else (pending,)
+    finalize = functools.partial(nvrx_saver.save_state_dict_async_finalize, *given)
+    return nvrx_core.AsyncRequest(function, arguments, [finalize], {}, preload)
+
+
+def save(values, path, mode="sync", **options):
+    if mode == "nvrx":
+        queue = nvrx_core.AsyncCallsQueue(persistent=False)
+        queue.schedule_async_request(request(values, path, **options))
+        return queue.maybe_finalize_async_calls(blocking=True)
+    if "storage_writer" not in options:
+        options["checkpoint_id"] = str(path)
+    if mode == "thread":
+        return dcp.async_save(values, **options).result()
+    return dcp.save(values, **options)
+
+
+def loaded_step(path, rows=1200, into=None, **options):
+    """Load a checkpoint. Returns its step, or "mixed" unless every value is of that step."""
+    loaded = into or state(0, rows)
+    dcp.load(loaded, **options or {"checkpoint_id": str(path)})
+    expected = _local_values(loaded["step"], rows)
+    same = all(torch.equal(loaded[key].to_local().cpu(), expected[key]) for key in KEYS)
+    return loaded["step"] if same else "mixed"
+
+
+def reload(path, world=2, patched=False, env=None, **shape):
+    """The step that a new job, stock by default, finds whole; "mixed"; or "unreadable"."""
+    outcomes = launch(
+        lambda _: loaded_step(path, **shape), world=world, patched=patched, env=env, hang_after=20
+    )
+    if any(each.kind != "returned" for each in outcomes):
+        return "unreadable"
+    found = {each.value for each in outcomes}
+    return found.pop() if len(found) == 1 else "mixed"
+
+
+def takes(function, parameter):
+    return parameter in inspect.signature(function).parameters
