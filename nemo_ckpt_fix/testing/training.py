@@ -66,13 +66,15 @@ class Job:
             variables.set_global_variables(args)
             self.config, self._progress, self._resuming = args, args, {}
         parallel_state.initialize_model_parallel()
-        self.model, self.optimizer = Toy(names), None
+        self.model, self.optimizer, self.scheduler = Toy(names), None, None
 
     def save(self, step: int, **options: Any) -> None:
         for data in self.model.buffers():
             data.fill_(step)
         self._progress.iteration, self._progress.consumed_train_samples = step, 2 * step
-        checkpointing.save_checkpoint(step, [self.model], self.optimizer, None, 0, **options)
+        checkpointing.save_checkpoint(
+            step, [self.model], self.optimizer, self.scheduler, 0, **options
+        )
 
     def finalize(self) -> None:
         _module("async_utils").maybe_finalize_async_save(blocking=True)
@@ -80,7 +82,7 @@ class Job:
     def load(self, **options: Any) -> int | str:
         """The step, if the weights and the sample count are that step's."""
         step, _ = checkpointing.load_checkpoint(
-            [self.model], self.optimizer, None, **self._resuming, **options
+            [self.model], self.optimizer, self.scheduler, **self._resuming, **options
         )
         weights = set(torch.cat(list(self.model.buffers())).tolist())
         if step == 0 and weights == {-1}:

@@ -43,7 +43,7 @@ def test_a_failed_save_leaves_the_old_checkpoint_and_nothing_of_its_own(bucket, 
     def fail(rank):
         save(state(1), STEP, mode)
         before = sorted(os.listdir(bucket))
-        faults.fail(bucket, "create", "", "ENOSPC", times=rank)
+        faults.fail(bucket, "create", "", "ENOSPC", times=99 * rank)
         assert "No space left" in str(caught(save, state(2), STEP, mode))
         assert sorted(os.listdir(bucket)) == before
 

@@ -11,9 +11,9 @@ from rig.training import Job, step_folder
 
 
 class Optimizer:
-    """torch_dcp insists on one."""
+    """torch_dcp insists on one, and on a scheduler."""
 
-    is_stub_optimizer = False
+    is_stub_optimizer, param_groups = False, ()
 
     def state_dict(self, **_):
         return {"lr": 0.1}
@@ -23,7 +23,9 @@ class Optimizer:
 
 def in_torchs_format(folder, *flags):
     job = Job(folder, *flags)
-    job.config.ckpt_format, job.optimizer = "torch_dcp", Optimizer()
+    job.config.ckpt_format = "torch_dcp"
+    job.config.save_rng, job.config.no_save_rng = True, False  # It always loads that too.
+    job.optimizer = job.scheduler = Optimizer()
     job.model.state_dict_for_save_checkpoint = job.model.state_dict
     return job
 
@@ -41,7 +43,7 @@ def test_a_damaged_step_in_torchs_format_is_passed_over(tmp_path, flags):
 
     run(train)
     assert values(on_stock(resume, hang_after=20)) == run(resume) == [20, 20]
-    damage.zero(step_folder(tmp_path, 20))
+    damage.zero(step_folder(tmp_path, 20), "model.a")
     assert "wrong" in values(on_stock(resume, hang_after=20))
     outcomes = launch(resume)
     assert values(outcomes) == [10, 10] and "RESUMING FROM STEP 10," in outcomes[0].log
@@ -94,6 +96,6 @@ def test_a_run_in_a_bucket_falls_back(tmp_path):
         return job
 
     run(lambda _: list(map(start().save, (10, 20))), env=env)
-    damage.zero(step_folder(bucket / "run", 20))
+    damage.zero(step_folder(bucket / "run", 20), "a")
     assert "wrong" in values(on_stock(lambda _: start().load(), env=env, hang_after=20))
     assert run(lambda _: start().load(), env=env) == [10, 10]
