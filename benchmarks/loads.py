@@ -54,7 +54,7 @@ def by_fastsafetensors(files, into):
     arrived = loader.copy_files_to_device()
     for key, value in into.items():
         value.copy_(arrived.get_tensor(key))
-    measure.settle()
+    measure.synchronize()
     arrived.close()
     loader.close()
 
@@ -125,7 +125,7 @@ def time_once(name, folder, shape, into, sums):
     torch._foreach_zero_(list(into.values()))
     load = partial(other, files, into) if other else by_megatron(folder, into, shape)
     with phases.clocked() as spent:
-        seconds = timed(lambda: (load(), measure.settle()))
+        seconds = timed(lambda: (load(), measure.synchronize()))
     assert name in READERS or torch.equal(sums, sum_each(into))
     return {"load_s": seconds} | ({"planning_s": seconds - spent["read"]} if spent else {})
 
@@ -135,7 +135,7 @@ def contend(name, folder, shape, scale, options, rank):
     once = partial(time_once, name, folder, shape, into, sum_each(into))
     with measure.memory_peaks(found, "load"):
         first = once()
-    slow = first["load_s"] > options["patience"]
+    slow = first["load_s"] > options["seconds"]
     return found | (first if slow or scale > options["scale"] else medians(once, options))
 
 

@@ -22,13 +22,13 @@ GPU = torch.cuda.is_available()
 DEVICE, BACKEND = ("cuda", "nccl") if GPU else ("cpu", "gloo")
 
 
-def recover():
+def synchronize():
     if GPU:
         torch.cuda.synchronize()
 
 
 def timed(call):
-    recover()
+    synchronize()
     began = time.perf_counter()
     call()
     return time.perf_counter() - began
@@ -36,7 +36,7 @@ def timed(call):
 
 def medians(measure, options):
     """Of each figure that `measure` returns. A slow contender is repeated less often."""
-    runs, enough = [], time.monotonic() + options["patience"]
+    runs, enough = [], time.monotonic() + options["seconds"]
     while not runs or (len(runs) < options["repeats"] and time.monotonic() < enough):
         runs.append(measure())
     return {name: statistics.median(run[name] for run in runs) for name in runs[0]}

@@ -29,7 +29,7 @@ def gather(variant, threads, scale, rank):
         for _ in range(2):
             results[name] = None
             dist.barrier()
-            measure.settle()
+            measure.synchronize()
             with measure.memory_peaks({} if times else found, name):
                 began = time.perf_counter()
                 results[name] = adam.state_dict()["state"]

@@ -5,18 +5,18 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from nemo_ckpt_fix.checkpoint import writers
-from nemo_ckpt_fix.checkpoint.transaction import Transaction
-from nemo_ckpt_fix.fixes.megatron import calls, writer
+from nemo_ckpt_fix.checkpoint import save
+from nemo_ckpt_fix.dcp import writer
+from nemo_ckpt_fix.fixes.megatron import calls
 from nemo_ckpt_fix.transfer.reader import Reader
 from nemo_ckpt_fix.transfer.writer import WriteJob
 
 #: Our parts of a save. None of them calls another, and the rest of the time is upstream's.
 OURS = {
-    "prepare": [(calls, "fresh_copy"), (writer, "_files")],
+    "prepare": [(calls, "fresh_copy"), (writer, "make_job")],
     "snapshot": [(WriteJob, "snapshot")],
-    "write": [(WriteJob, "start"), (writers, "confirm")],
-    "commit": [(Transaction, name) for name in ("begin", "flush", "commit")],
+    "write": [(WriteJob, "start"), (save, "confirm")],
+    "commit": [(save.Save, "_begin"), (save.Save, "_commit")],
 }
 
 

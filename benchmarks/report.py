@@ -11,12 +11,13 @@ COLUMNS = {
     "tmpfs_s": "Sync, tmpfs (s)", "disk_s": "Sync, disk (s)", "first_s": "First save (s)",
     "sync_host_mib": "Sync memory (MiB)", "pause_s": "Async pause (s)",
     "lost_s": "Training lost (s)", "async_host_mib": "Async memory (MiB)",
-    "step_s": "Step between saves (s)",
+    "step_s": "Step between saves (s)", "tmpfs_load_s": "Load, tmpfs (s)",
 }  # fmt: skip
 LABELS = {
     "patched": "patched {}", "gpu snapshot": "patched {}, GPU snapshot",
     "stock": "stock {}", "stock wide": "stock {}, as many writers",
     "nvrx": "stock {} with nvrx", "dcp": "torch.distributed.checkpoint",
+    "patched dcp": "patched torch.distributed.checkpoint",
     "limit": "limit: raw writes, bare copy", "tenfold": "patched {}, ten times the size",
 }  # fmt: skip
 

@@ -19,7 +19,7 @@ GPU = torch.cuda.is_available()
 OURS = ["patched", *["gpu snapshot"] * GPU]
 #: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
 PARTS = {
-    "0.16": ("0.16", "saves.py", [*OURS, "limit", "stock", "dcp", "tenfold"]),
+    "0.16": ("0.16", "saves.py", [*OURS, "limit", "stock", "dcp", "patched dcp", "tenfold"]),
     "0.21": ("0.21", "saves.py", [*OURS, *["nvrx"] * GPU, "stock"]),
     "loads": ("0.16", "loads.py", ["memory"]),
     "cold": ("0.16", "loads.py", ["cold"]),
@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--scale", type=float, default=1 if GPU else 0.1, help="1 is about 4 GB")
     parser.add_argument("--repeats", type=int, default=5, help="of each measurement, at most")
-    parser.add_argument("--patience", type=float, default=3.5, help="seconds to repeat one for")
+    parser.add_argument("--seconds", type=float, default=3.5, help="to repeat one for, at most")
     parser.add_argument("--tmpfs", default="/dev/shm")
     parser.add_argument("--disk", default="/var/tmp")
     parser.add_argument("--out", type=Path, default=ROOT / "bench-results")

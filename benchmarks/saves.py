@@ -12,13 +12,13 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import measure
 import torch
 import torch.distributed.checkpoint as dcp
 from measure import medians, scratch, sharded, timed
 
+from nemo_ckpt_fix.storage import locate
 from nemo_ckpt_fix.storage.verify import check_sizes
 from nemo_ckpt_fix.testing import shims
 from nemo_ckpt_fix.testing.ranks import Job
@@ -39,7 +39,7 @@ def in_both_places(save, options):
 
 def check(folder):
     """It is complete, and every record lies within its file."""
-    report, files = check_sizes(folder)
+    report, files = check_sizes(locate(folder))
     assert report.ok and files
 
 
@@ -62,7 +62,7 @@ class Megatron:
         strategy = dc.strategies.torch.TorchDistSaveShardedStrategy("torch_dist", 1, **writers)
         with scratch(self.options[place]) as folder, phases.clocked() as spent:
             seconds = timed(partial(dc.save, sharded(values, self.shape), folder, strategy))
-            check(Path(folder))
+            check(folder)
         return {f"{place}_s": seconds, **phases.split(spent, seconds, place)}
 
     def step(self):
@@ -74,7 +74,7 @@ class Megatron:
         step_seconds = statistics.mean(timed(self.step) for _ in range(10))
         with scratch(self.options["tmpfs"]) as folder, phases.clocked() as spent:
             state = sharded(values, self.shape)
-            measure.settle()
+            measure.synchronize()
             began = time.perf_counter()
             request = dc.save(state, folder, async_sharded_save=True, **self.choice)
             self.queue.schedule_async_request(request)
@@ -86,7 +86,7 @@ class Megatron:
                 self.queue.maybe_finalize_async_calls()
             total = time.perf_counter() - began
             found |= {"pause_s": pause, "async_s": total, "step_s": step_seconds}
-            check(Path(folder))
+            check(folder)
             return found | {"lost_s": total - steps * step_seconds}
 
     def run(self, values, first):
@@ -112,8 +112,9 @@ def torch_dcp(values, options):
     def save(place):
         with scratch(options[place]) as folder:
             seconds = timed(partial(dcp.save, values, checkpoint_id=folder))
-            assert len(dcp.FileSystemReader(folder).read_metadata().storage_data) == len(values)
-        return {f"{place}_s": seconds}
+            check(folder)
+            load = timed(lambda: (dcp.load(values, checkpoint_id=folder), measure.synchronize()))
+        return {f"{place}_s": seconds, f"{place}_load_s": load}
 
     return in_both_places(save, options)
 
@@ -142,7 +143,7 @@ def limits(values, options):
     def copy():
         for key, value in values.items():
             copies[key].copy_(value, non_blocking=True)
-        measure.settle()
+        measure.synchronize()
 
     return found | medians(lambda: {"pause_s": timed(copy)}, options)
 
@@ -154,12 +155,12 @@ def contend(name, options, rank):
             found["tmpfs_s"] = Megatron(name, options).save(values, "tmpfs")["tmpfs_s"]
         return {name: {"large": found}}
     results, megatron = defaultdict(dict), Megatron(name, options)
-    for shape in measure.SHAPES[: 1 if name == "dcp" else None]:
+    for shape in measure.SHAPES[: 1 if name.endswith("dcp") else None]:
         # The disk is the limit for any shape, and takes most of the time.
         megatron.shape, options["places"] = shape, ["tmpfs", "disk"][: 1 + (shape == "large")]
         values = measure.tensors(shape, options["scale"])
         size = {"bytes": sum(value.nbytes for value in values.values()), "tensors": len(values)}
-        other = {"dcp": torch_dcp, "limit": limits}.get(name)
+        other = {"dcp": torch_dcp, "patched dcp": torch_dcp, "limit": limits}.get(name)
         found = other(values, options) if other else megatron.run(values, first=not results)
         results[name][shape] = found | size
         if name == "stock":
@@ -172,7 +173,7 @@ if __name__ == "__main__":
     Job(1).run(lambda _: measure.touch_memory(20e9 * options["scale"]))
     for name in sys.argv[2:]:
         budget = {"NEMO_CKPT_FIX_GPU_SNAPSHOT_MB": 8192 * (name == "gpu snapshot")}
-        patched = name in ("patched", "gpu snapshot", "tenfold")
+        patched = name in ("patched", "patched dcp", "gpu snapshot", "tenfold")
         job = Job(1, patched, measure.BACKEND, budget, deadline=900)
         (outcome,) = job.run(partial(contend, name, options))
         assert outcome.kind == "returned", f"{name}: {outcome}\n{outcome.log}"

@@ -6,25 +6,23 @@ import statistics
 import sys
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import measure
 from loads import dc, on_ranks, sum_each
 from measure import scratch, sharded, timed
 
-from nemo_ckpt_fix.checkpoint.transaction import Transaction
 from nemo_ckpt_fix.format import records
-from nemo_ckpt_fix.format.seal import SealedFile
+from nemo_ckpt_fix.format.seal import Seal
+from nemo_ckpt_fix.storage import locate
 from nemo_ckpt_fix.storage.verify import check_sizes
 
 
 @contextmanager
 def without_a_seal():
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Transaction, "_seal", lambda *_: []))
+        stack.enter_context(mock.patch.object(Seal, "encode", lambda *_: b""))
         stack.enter_context(mock.patch.object(records, "record_crc", lambda *_: 0))
-        stack.enter_context(mock.patch.object(SealedFile, "of", lambda *_: mock.Mock(size=0)))
         yield
 
 
@@ -40,9 +38,9 @@ def contend(shape, options, rank):
                 for value in values.values():
                     value.zero_()
                 state = sharded(values, shape)
-                load = timed(lambda state=state: (dc.load(state, folder), measure.settle()))
+                load = timed(lambda state=state: (dc.load(state, folder), measure.synchronize()))
                 assert sums.equal(sum_each(values))
-                assert bool(check_sizes(Path(folder))[0].seal) == (name == "sealed")
+                assert bool(check_sizes(locate(folder))[0].seal) == (name == "sealed")
                 index = os.path.getsize(f"{folder}/.metadata")
             if turn:
                 times.setdefault(name, []).append((save, load, index))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
-from rig import damage, launch, mcore, run, values
+from rig import damage, launch, mcore, plain, run, values
 from rig.adam import bits, build, needs_apex, stock, train
 from rig.mcore import dc, state
 
@@ -84,6 +84,26 @@ def test_save_and_load(tmp_path, fill, world):
     assert_stock_fails(lambda rank: (mcore.fork_the_manager(), save(rank, "stock")), world)
     assert run(save, world=world, backend="nccl") == [1] * world
     assert mcore.reload(tmp_path / "patched2", world) == 2
+
+
+@FILLS
+@WORLDS
+def test_save_and_load_through_torch_alone(tmp_path, fill, world):
+    def save(rank, prefix="patched"):
+        states = [plain.state(step, device="cuda") for step in range(len(plain.MODES) + 1)]
+        held = fill_card(fill)
+        for step, mode in enumerate(plain.MODES, 1):
+            # async_save insists on a group that can carry host tensors.
+            group = {"process_group": dist.new_group(backend="gloo")} if mode == "thread" else {}
+            plain.save(states[step], tmp_path / prefix / mode, mode, **group)
+        step = plain.loaded_step(tmp_path / prefix / "sync", into=states[0])
+        del held
+        return step
+
+    assert_stock_fails(lambda rank: save(rank, "stock"), world)
+    assert run(save, world=world, backend="nccl") == [1] * world
+    for step, mode in enumerate(plain.MODES, 1):
+        assert plain.reload(tmp_path / "patched" / mode, world) == step
 
 
 @pytest.mark.parametrize("fill", [None, "live"])

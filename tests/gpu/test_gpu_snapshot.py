@@ -38,7 +38,7 @@ def finish(request):
 def hold_up_the_drain():
     """Until the event that it returns is set."""
     move, go = Drain._move, threading.Event()
-    Drain._move = staticmethod(lambda batch: (go.wait(), move(batch)))
+    Drain._move = staticmethod(lambda *args: (go.wait(), move(*args)))
     return go
 
 
@@ -107,7 +107,7 @@ def test_whoever_writes_waits_for_the_drain(tmp_path, writer):
 
 
 def test_a_drain_that_fails_leaves_the_old_checkpoint(tmp_path):
-    def fail(batch):
+    def fail(*_):
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
 
     def save(rank):

@@ -1,4 +1,4 @@
-"""Megatron-LM's own pretrain_gpt.py on two ranks. MEGATRON_LM names a checkout of it."""
+"""Megatron-LM's own pretrain_gpt.py. MEGATRON_LM names a checkout of it."""
 
 import os
 import re
@@ -28,7 +28,7 @@ FLAGS = f"""
     --no-gradient-accumulation-fusion --no-masked-softmax-fusion --no-rope-fusion --no-one-logger
 """
 VARIABLES = {
-    "WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "NCCL_IB_DISABLE": "1",
+    "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1", "NCCL_IB_DISABLE": "1",
     "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_ALGO": "Ring",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8", "CUDA_DEVICE_MAX_CONNECTIONS": "1",
     "TORCHDYNAMO_DISABLE": "1", "PYTHONUNBUFFERED": "1",
@@ -36,17 +36,18 @@ VARIABLES = {
 
 
 class Start:
-    def __init__(self, log, *flags, patched):
+    def __init__(self, log, *flags, patched, world=2, before=(), **variables):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = str(free.getsockname()[1])
-        path = [ROOT / "patches"] * patched + [TREE, *inherited_path()]
+        path = [ROOT / "patches"] * patched + [*before, TREE, *inherited_path()]
         self.log, self.ranks = log, []
         with open(log, "a") as stream:
-            for rank in "01":
+            for rank in map(str, range(world)):
                 own = {"RANK": rank, "NCCL_HOSTID": rank, "MASTER_PORT": port}
+                own |= {"WORLD_SIZE": str(world), **variables}
                 process = subprocess.Popen(
                     [sys.executable, Path(TREE, "pretrain_gpt.py"), *FLAGS.split(), *flags],
-                    env=clean_environment(*path, **VARIABLES, **own), cwd=log.parent,
+                    env=clean_environment(*path, **VARIABLES | own), cwd=log.parent,
                     stdout=stream, stderr=stream, start_new_session=True,
                 )  # fmt: skip
                 self.ranks.append(process)
@@ -76,8 +77,8 @@ class Start:
 def start(tmp_path):
     started = []
 
-    def one(name, *flags, patched):
-        started.append(Start(tmp_path / f"{name}.log", *map(str, flags), patched=patched))
+    def one(name, *flags, **options):
+        started.append(Start(tmp_path / f"{name}.log", *map(str, flags), **options))
         return started[-1]
 
     yield one
@@ -108,3 +109,30 @@ def test_a_killed_run_whose_newest_step_is_damaged_gives_an_unbroken_runs_losses
     assert f"RESUMING FROM STEP {newest - INTERVAL}," in restart.log.read_text()
     assert int(tracker.read_text()) == STEPS and command("verify", run).returncode == 0
     print(f"\n  step {newest} damaged; last loss {unbroken[STEPS]}, on stock {wrong[STEPS]}")
+
+
+@pytest.mark.parametrize("saving", ["", "--async-save --use-persistent-ckpt-worker"])
+def test_damage_to_fsdp_dtensor_is_refused(tmp_path, start, saving):
+    # Megatron-FSDP's optimizer fails with Apex's kernels, where Transformer Engine is absent.
+    (tmp_path / "apex.py").write_text("raise ImportError")
+    options = {"world": 1, "before": [tmp_path], "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
+    run, newest = tmp_path / "run", tmp_path / "run" / f"iter_{STEPS - INTERVAL:07d}"
+    fsdp = "--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params"
+    flags = *fsdp.split(), "--ckpt-format", "fsdp_dtensor", "--load", run
+    own = *flags, "--save", run, "--save-interval", INTERVAL, *saving.split()
+    unbroken = start("first", *own, patched=True, **options).losses()
+    assert "not sealed" not in command("verify", run).stdout and max(unbroken) == STEPS
+
+    (run / "latest_checkpointed_iteration.txt").write_text(str(STEPS - INTERVAL))
+    damage.zero(newest, damage.largest_key(newest, "model"))
+    control = start("stock", *flags, patched=False, **options)
+    named = start("named", *flags, patched=True, **options)
+    with pytest.raises(AssertionError, match="wrong CRC"):
+        named.losses()
+    assert min(control.losses()) == STEPS - INTERVAL + 1
+    assert "successfully loaded" in control.log.read_text()
+    restart = start("restart", *own, patched=True, **options)
+    resumed = restart.losses()
+    assert f"RESUMING FROM STEP {STEPS - 2 * INTERVAL}," in restart.log.read_text()
+    assert min(resumed) == STEPS - 2 * INTERVAL + 1 and resumed.items() <= unbroken.items()
+    assert command("verify", run).returncode == 0

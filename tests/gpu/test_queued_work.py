@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import filesystem
 
-from rig import launch, mcore, run, values
+from rig import launch, mcore, plain, run, values
 from rig.mcore import ShardedTensor, dc
 
 pytestmark = pytest.mark.gpu
@@ -93,25 +93,31 @@ def test_what_upstream_serializes_and_what_a_factory_queues(tmp_path, mode):
     assert values(launch(save, world=1, backend="nccl")) == [[[3], [4], [5]]]
 
 
-def test_a_sync_local_checkpoint_of_nvrx(tmp_path):
+def test_a_local_checkpoint_of_nvrx(tmp_path):
     local = "nvidia_resiliency_ext.checkpointing.local"
     managers = pytest.importorskip(f"{local}.ckpt_managers.local_manager")
     states = pytest.importorskip(f"{local}.basic_state_dict")
 
-    def save(path):
+    def save(path, is_async=False):
         manager, found = managers.LocalCheckpointManager(path), []
         for step in (1, 2, 3):
             tensor = torch.zeros(SHAPE, device="cuda")
             keep_busy()
-            manager.save(states.BasicTensorAwareStateDict({"w": tensor.add_(step)}), step)
+            state = states.BasicTensorAwareStateDict({"w": tensor.add_(step)})
+            if request := manager.save(state, step, is_async):
+                tensor.zero_()
+                queue = plain.nvrx_core.AsyncCallsQueue(persistent=False)
+                queue.schedule_async_request(request)
+                queue.maybe_finalize_async_calls(blocking=True)
             assert manager.find_latest() == step
             found.append(manager.load()[0].state_dict["w"].unique().tolist())
         return found
 
-    stock, patched = mcore.folders(tmp_path, "stock", "patched")
+    stock, patched, background = mcore.folders(tmp_path, "stock", "patched", "async")
     options, right = {"world": 1, "backend": "nccl"}, [[[1], [2], [3]]]
     assert run(lambda _: save(stock), patched=False, **options) != right
     assert run(lambda _: save(patched), **options) == right
+    assert run(lambda _: save(background, is_async=True), **options) == right
 
 
 @pytest.mark.parametrize("mode", mcore.MODES)

@@ -92,3 +92,9 @@ def capped(mib, seconds):
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         resource.setrlimit(resource.RLIMIT_DATA, limits)
+
+
+def largest_key(path, prefix):
+    found = places_in_index(path)
+    names = (name for name in found if name.fqn.startswith(prefix))
+    return max(names, key=lambda name: found[name].length).fqn

@@ -1,4 +1,4 @@
-"""One lane of the soak: a job that saves through its faults, a reader, and the verdict."""
+"""One lane of the soak: a job that saves through its faults, another job, and the verdict."""
 
 import fcntl
 import gc
@@ -16,13 +16,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
 from rig import faults, launch, mcore, run
+from rig.lane_formats import Megatron, Plain, found_in
 
 KILLS = ("kill one", "kill all")
+#: Another job saves to the same directory, while one rank sleeps through that or only pauses.
+RIVALS = ("rival", "racing rival")
+#: Added to the step that the rival saves.
+RIVAL = 10_000
+#: The lanes' formats in turn, and whether each rank has a disk of its own.
+SETUPS = (Megatron, False), (Megatron, False), (Plain, False), (Megatron, True), (Plain, True)
 #: Seconds that a save may take. Stock's hangs are many, and each costs this long.
 TIMEOUT = {True: 60, False: 8}
 
@@ -42,46 +48,16 @@ class Save:
     watched: bool
 
 
-def plan(seed, count, world, kinds):
+def plan(seed, count, world, kinds, form, unshared):
     dice, directory = random.Random(seed), "0"
     for step in range(1, count + 1):
         directory = str(step) if dice.random() < 0.25 else directory
         # Rank 0 does the commit, and so has most of the steps.
         victim = 0 if dice.random() < 0.6 else dice.randrange(1, world)
         fault = dice.choice([None, *kinds])
-        mode, position = dice.choice(mcore.MODES), dice.random()
-        company = dice.random() < 0.3, dice.random() < 0.4
+        mode, position = dice.choice(form.modes), dice.random()
+        company = dice.random() < 0.3 and form.can_overlap, dice.random() < 0.4 and not unshared
         yield Save(step, directory, mode, fault, victim, position, *company)
-
-
-def state(step):
-    """Loadable on any number of ranks."""
-    rank, world = dist.get_rank(), dist.get_world_size()
-    found = {"step": step, "rng": mcore.dc.mapping.ShardedObject("rng", step, (1,), (0,), rank)}
-    for name in "abc":
-        values = torch.full((1200 // world, 8), float(step))
-        found[name] = mcore.ShardedTensor.from_rank_offsets(name, values, (0, rank, world))
-    if rank == world - 1:
-        # Only this rank's structure changes, and a stale plan would swap the halves or drop one.
-        halves = list(enumerate((torch.arange(8.0) + step).chunk(2)))
-        parts = [[(0, torch.arange(8.0) + step)], halves, halves[::-1]][abs(step) // 3 % 3]
-        found["d"] = [
-            mcore.ShardedTensor.from_rank_offsets("d", part, (0, index, len(parts)))
-            for index, part in parts
-        ]
-    return found
-
-
-def found_in(path):
-    if not mcore.dc.check_is_distributed_checkpoint(str(path)):
-        return None
-    try:
-        loaded = mcore.dc.load(state(0), str(path))
-    except BaseException as error:
-        return "replaced" if "was replaced while" in str(error) else "complete but unreadable"
-    steps = {loaded["step"], loaded["rng"]}.union(*(loaded[k].unique().tolist() for k in "abc"))
-    steps.update((loaded["d"][0] - torch.arange(8.0)).tolist())
-    return loaded["step"] if len(steps) == 1 else "mixed"
 
 
 class Lane:
@@ -89,6 +65,8 @@ class Lane:
         self.folder, self.number, self.saves = folder, number, saves
         self.world, self.patched = world, patched
         self.notes, self.copies, self.work = mcore.folders(folder, "notes", "copies", "work")
+        self.form, unshared = SETUPS[number % len(SETUPS)]
+        self.disks = mcore.folders(self.work, *(f"disk{n * unshared}" for n in range(world)))
 
     def note(self, name, value):
         (self.notes / f"part{os.getpid()}").write_text(json.dumps(value))
@@ -100,9 +78,13 @@ class Lane:
         return None
 
     def copy(self, save):
+        if save.fault in RIVALS and self.read(f"{save.step}.fired"):
+            faults.wait_for(lambda: self.read(f"{save.step}.rival"))
         with self._turn():
             self.note("watch", None)
-            shutil.copytree(self.work / save.directory, self.copies / str(save.step))
+            for disk in set(self.disks):
+                (part,) = mcore.folders(disk, save.directory)
+                shutil.copytree(part, self.copies / str(save.step), dirs_exist_ok=True)
 
     @contextmanager
     def _turn(self):
@@ -111,22 +93,26 @@ class Lane:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def _be_reader(self, rank):
-        seen = {}
+    def _be_the_other_job(self, rank):
+        seen, form = {}, self.form()
         while (watch := self.read("watch")) != "over":
+            if rival := self.read("rival"):
+                (self.notes / "rival").unlink()
+                saved = _succeeds(form.save, RIVAL + rival[0], self.disks[0] / rival[1], "sync")
+                self.note(f"{rival[0]}.rival", "saved" if saved else "raised")
             if watch:
                 with self._turn():
                     if self.read("watch") == watch:
-                        self._look(*watch, seen.setdefault(watch[0], []))
-            time.sleep(0.001 if watch else 0.01)
+                        self._look(form, watch[1], seen.setdefault(watch[0], []))
+            time.sleep(0.001 if watch else 0.005)
         self.note("seen", seen)
 
-    def _look(self, step, directory, seen):
-        path = self.work / directory
+    def _look(self, form, directory, seen):
+        path = self.disks[0] / directory
         try:
             # Mostly the quick question, which is the likelier to meet a commit.
-            quick = len(seen) % 8 and mcore.dc.check_is_distributed_checkpoint(str(path))
-            seen.append("complete" if quick else found_in(path))
+            quick = len(seen) % 8 and form.is_complete(path)
+            seen.append("complete" if quick else found_in(form, path))
         except Exception as error:
             seen.append("replaced" if "was replaced while" in str(error) else repr(error))
 
@@ -134,13 +120,13 @@ class Lane:
         """Returns the steps at which the job hung."""
         options = {"world": 1, "patched": self.patched, "deadline": 36000}
         fork = multiprocessing.get_context("fork")
-        reader = fork.Process(target=run, args=(self._be_reader,), kwargs=options)
-        reader.start()
+        other = fork.Process(target=run, args=(self._be_the_other_job,), kwargs=options)
+        other.start()
         try:
             return self._play()
         finally:
             self.note("watch", "over")
-            reader.join()
+            other.join()
 
     def _play(self):
         hung, left = set(), self.saves
@@ -158,41 +144,34 @@ class Lane:
                 self.copy(left.pop(0))
         return hung
 
-    def _strategy(self):
-        strategy = mcore.strategy(**{"cached_metadata": True} if mcore.CACHES_PLANS else {})
-        parallel = mcore.fully_parallel.FullyParallelSaveStrategyWrapper
-        return [None, strategy, parallel(strategy, None, True), None][self.number % 4]
-
     def _be_rank(self, rank, saves):
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        if mcore.MSC and self.number % 4 == 3:
-            mcore.MSC.enable()
         if not self.patched:
             mcore.fork_the_manager()
+        form = self.form(self.number)
         self.note(f"pid{rank}", os.getpid())
         dist.barrier()
         self._armed, self._steps = None, faults.Counter()
         faults.on_storage(self.work, self._step)
         faults.on_collectives(self._step)
-        strategy = self._strategy()
         for save in saves:
             signal.alarm(TIMEOUT[self.patched])
-            if not self._save(rank, save, strategy):
+            if not self._save(rank, save, form):
                 signal.alarm(0)
                 return
         signal.alarm(0)
 
-    def _save(self, rank, save, strategy):
+    def _save(self, rank, save, form):
         """Whether the job can go on."""
-        (path,) = mcore.folders(self.work, save.directory)
+        (path,) = mcore.folders(self.disks[rank], save.directory)
         # Each kind of save has its own number of steps, which is learnt from the last such save.
-        traits = save.mode, save.overlaps, mcore.is_complete(path), _family(save.fault)
+        traits = save.mode, save.overlaps, (path / form.marker).exists(), _family(save.fault)
         kind = ".".join(map(str, ("steps", rank, *traits)))
         self._armed, self._due = save, int(save.position * (self.read(kind) or 12)) + 1
         self._steps.add(-self._steps.value)
         if rank == 0 and save.watched:
             self.note("watch", [save.step, save.directory])
-        outcome = _play_save(save, path, strategy)
+        outcome = _play_save(save, path, form)
         self._armed = None
         if not self.read(f"{save.step}.fired"):
             self.note(kind, self._steps.value)
@@ -228,6 +207,12 @@ class Lane:
         name = where if verb == "round" else Path(where).suffix or Path(where).name
         known = verb == "round" or name in (".distcp", ".pt", ".json", ".tmp", ".metadata")
         self.note(f"{save.step}.fired", f"{verb} {name if known else 'other'}")
+        if save.fault in RIVALS:
+            self.note("rival", [save.step, save.directory])
+            if save.fault == "rival":
+                faults.wait_for(lambda: self.read(f"{save.step}.rival"))
+            time.sleep(save.position * 0.02)
+            return
         if save.fault in KILLS:
             others = range(self.world) if save.fault == "kill all" else ()
             for rank in [*(each for each in others if each != save.victim), save.victim]:
@@ -238,11 +223,12 @@ class Lane:
 
     def _load_copies(self, rank):
         paths = [self.copies / str(save.step) for save in self.saves]
-        by_stock = [found_in(path) for path in paths]
+        form = self.form()
+        by_stock = [found_in(form, path) for path in paths]
         if not self.patched:
             return by_stock, by_stock
         nemo_ckpt_fix.install()
-        return by_stock, [found_in(path) for path in paths]
+        return by_stock, [found_in(form, path) for path in paths]
 
     def judge(self, hung):
         ((by_stock, by_own),) = run(self._load_copies, world=1, patched=False, deadline=3600)
@@ -254,24 +240,32 @@ class Lane:
             whole[save.directory] = found if isinstance(found, int) else None
             harms = {each for each in (stock_found, found) if isinstance(each, str)}
             killed = point and save.fault in KILLS
-            whole_ones, seen = {old, save.step, -save.step}, looks.get(str(save.step), [])
+            rival, seen = self.read(f"{save.step}.rival"), looks.get(str(save.step), [])
+            # Whichever job commits last has replaced the other's checkpoint.
+            latest = {save.step, RIVAL + save.step} if rival else {save.step}
+            whole_ones = {old, -save.step, *latest}
             checks = {
                 "reader misled": set(seen) - whole_ones - {"complete", "replaced"},
                 "hung": save.step in hung,
                 "lost": old is not None and found not in whole_ones,
-                "false success": ("saved" in said and found != save.step)
-                or ("earlier saved" in said and found not in (save.step, -save.step)),
+                "false success": ("saved" in said and found not in latest)
+                or (
+                    {"earlier saved", "saved"} & {*said, rival}
+                    and found not in {-save.step, *latest}
+                ),
                 "ranks disagree": not killed and len(set(said) - {None}) > 1,
             }
             harms |= {name for name, happened in checks.items() if happened}
             counts.update(["saves", *harms])
             counts.update({"overlapping": save.overlaps, "looks by a reader": len(seen)})
-            details += [
-                f"lane {self.number}: {save} at {point}: {harms}, {said}, {set(seen)}"
-            ] * bool(harms)
+            counts["through torch alone"] += self.form is Plain
+            counts["on unshared disks"] += len(set(self.disks)) > 1
+            if harms:
+                story = f"{harms}, {said}, rival {rival}, found {found}, seen {set(seen)}"
+                details.append(f"lane {self.number}: {save} at {point}: {story}")
             if point:
                 points[point] += 1
-                counts["kills" if killed else "errors"] += 1
+                counts["kills" if killed else "rivals" if rival else "errors"] += 1
             if point and save.fault in ("EIO", "allocation"):
                 counts["transient errors"] += 1
                 counts["transient errors survived"] += set(said) == {"saved"}
@@ -293,34 +287,23 @@ class Lane:
         ]
 
 
-def _play_save(save, path, strategy):
-    queues = []
-
-    def schedule(step):
-        queues.append(mcore.new_queue())
-        request = mcore.request(state(step), path, sharded_strategy=strategy)
-        queues[-1].schedule_async_request(request)
-
-    def later():
-        if save.mode == "sync":
-            mcore.save(state(save.step), path, sharded_strategy=strategy)
-        else:
-            schedule(save.step)
-            queues[-1].maybe_finalize_async_calls(blocking=True)
-
-    def succeeds(call, *arguments):
-        try:
-            call(*arguments)
-        except BaseException:
-            return False
-        return True
-
-    in_flight = save.overlaps and succeeds(schedule, -save.step)
-    saved = succeeds(later)
-    earlier = in_flight and succeeds(queues[0].maybe_finalize_async_calls, True)
-    for queue in queues:
-        queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
+def _play_save(save, path, form):
+    queue = mcore.new_queue()
+    in_flight = save.overlaps and _succeeds(
+        lambda: queue.schedule_async_request(form.request(-save.step, path))
+    )
+    saved = _succeeds(form.save, save.step, path, save.mode)
+    earlier = in_flight and _succeeds(queue.maybe_finalize_async_calls, True)
+    queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
     return "saved" if saved else "earlier saved" if earlier else "raised"
+
+
+def _succeeds(call, *arguments):
+    try:
+        call(*arguments)
+    except BaseException:
+        return False
+    return True
 
 
 def _family(fault):

@@ -82,7 +82,10 @@ def save(sharded, path, mode="sync", **options):
         return
     queue = new_queue(mode)
     queue.schedule_async_request(request(sharded, path, mode, **options))
-    queue.maybe_finalize_async_calls(blocking=True)
+    try:
+        queue.maybe_finalize_async_calls(blocking=True)
+    finally:
+        queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
 
 
 def without_nvrx():

@@ -67,7 +67,10 @@ def save(values, path, mode="sync", **options):
     if mode == "nvrx":
         queue = nvrx_core.AsyncCallsQueue(persistent=False)
         queue.schedule_async_request(request(values, path, **options))
-        return queue.maybe_finalize_async_calls(blocking=True)
+        try:
+            return queue.maybe_finalize_async_calls(blocking=True)
+        finally:
+            queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
     if "storage_writer" not in options:
         options["checkpoint_id"] = str(path)
     if mode == "thread":

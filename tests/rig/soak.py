@@ -1,8 +1,8 @@
 """A seeded campaign of saves that meet kills and errors, played patched and stock.
 
 The campaign is split into lanes, each a job of 2 to 4 ranks that is restarted whenever it dies or
-hangs. Some saves overlap an earlier one, and some have another job reading beside them. The
-destination is copied after every save, and the copies are loaded at the end.
+hangs. Some saves overlap an earlier one, and some have another job reading or saving beside
+them. The destination is copied after every save, and the copies are loaded at the end.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rig import mcore
-from rig.lane import KILLS, Lane, plan
+from rig.lane import KILLS, RIVALS, SETUPS, Lane, plan
 
 ERRORS = ("EIO", "ENOSPC", "allocation", "bug")
 #: What must never happen.
@@ -32,9 +32,9 @@ HARMS = (
 
 def _run_lane(seed, number, count, patched):
     # Lane 0 is never killed, so that it lives long enough to show a leak.
-    world, kinds = 2 + number % 3, ERRORS + KILLS * 2 * (number > 0)
+    world, kinds = 2 + number % 3, ERRORS + RIVALS + KILLS * 2 * (number > 0)
     with tempfile.TemporaryDirectory(prefix="soak-") as name:
-        saves = list(plan(f"{seed}/{number}", count, world, kinds))
+        saves = list(plan(f"{seed}/{number}", count, world, kinds, *SETUPS[number % len(SETUPS)]))
         lane = Lane(Path(name), number, saves, world, patched)
         hung = lane.play()
         growth = lane.growth() if patched and number == 0 and not hung else None
@@ -77,7 +77,10 @@ def main():
     stock = {"counts": {}} if options.no_stock else campaign(*size, patched=False, at_once=4)
     rows = (
         "saves",
+        "through torch alone",
+        "on unshared disks",
         "overlapping",
+        "rivals",
         "looks by a reader",
         "kills",
         "errors",
