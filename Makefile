@@ -29,7 +29,7 @@ explore: $(TOOLS)
 	EXPLORE_ALL=1 $(PY) -m pytest -q -s tests/unit/test_interleavings.py $(ARGS)
 
 differential: $(TOOLS)
-	DIFFERENTIAL_PROGRAMS=$(PROGRAMS) $(STACKS) 0.11 0.21 -- tests/mcore/test_differential.py -s $(ARGS)
+	DIFFERENTIAL_PROGRAMS=$(PROGRAMS) $(STACKS) 0.11 0.21 -- tests/mcore/test_differential.py tests/dcp/test_differential.py -s $(ARGS)
 
 lint: $(TOOLS)
 	$(PY) -m ruff check .

@@ -58,6 +58,7 @@ BASES = {
     # The only Python that nvidia-resiliency-ext is built for.
     NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
+    "s3": (None, "torch==2.13.0 numpy boto3 multi-storage-client"),
     "swift": (None, f"torch==2.13.0 {SWIFT_NEEDS}"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
@@ -70,6 +71,8 @@ class Stack:
     base: str | None = None  # None: the environment that runs this script
     extra: tuple[str, ...] = ()
     tests: str = "tests/mcore"
+    #: From conda-forge.
+    programs: tuple[str, ...] = ()
 
 
 def nemo(release, mcore, base="nemo"):
@@ -115,6 +118,8 @@ STACKS = {
     NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), "tests/dcp tests/mcore"),
     "newest-product": Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), PRODUCT),
     "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
+    "s3-0.16": Stack("0.16", "s3", (), "tests/s3", ("seaweedfs",)),
+    "s3-0.21": Stack("0.21", "s3", (NVRX_7,), "tests/s3", ("seaweedfs",)),
     "swift": Stack("0.16", "swift", ("ms-swift==4.6.0",), "tests/real_swift"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
@@ -130,7 +135,7 @@ GROUPS = {
     "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short", "0.21-dcp"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     NEWEST: [NEWEST, "newest-product"],
-    "platforms": ["platforms", "swift"],
+    "platforms": ["platforms", "s3-0.16", "s3-0.21", "swift"],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }
 STACKS |= SHORTENED
@@ -205,12 +210,23 @@ def layer(requirement):
     return str(once(requirement.replace("==", "-"), recipe, build))
 
 
+def program(name):
+    def build(folder):
+        command = ["micromamba", "create", "--quiet", "--yes", "-p", folder, "-c", "conda-forge"]
+        subprocess.run([*command, name], check=True)
+
+    if not shutil.which("micromamba"):
+        sys.exit(f"these tests need micromamba on the PATH, to install {name}")
+    return str(once(name, name, build) / "bin")
+
+
 def prepare(stack):
     """The interpreter and the environment variables that select a stack."""
     core = "megatron-core" if stack.mcore == NEWEST else f"megatron-core=={MCORE[stack.mcore]}"
     layers = [layer(name) for name in (core, *stack.extra)]
     path = os.pathsep.join([str(ROOT), *layers])
     own = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    own["PATH"] = os.pathsep.join([os.environ["PATH"], *map(program, stack.programs)])
     return interpreter(stack.base), {**os.environ, **own}
 
 

@@ -150,6 +150,15 @@ def _read_range(path: BucketPath, file_size: int, offset: int, size: int) -> byt
     return bytes(path._ask(lambda client, key: client.read(key, wanted), size))
 
 
+def _open_stream(size: int, client: Any, key: str) -> Any:
+    """Return None if the client takes only whole files, as it does without its Rust part."""
+    if hasattr(msc.types, "StreamingWriterOptions"):
+        options = msc.types.StreamingWriterOptions(_PART, _PARTS_IN_FLIGHT, 2 * size)
+        with suppress(NotImplementedError):
+            return client.open(key, "wb", writer_options=options)
+    return None
+
+
 class _Sink(Sink):
     """An upload. Nothing appears in the bucket before finish()."""
 
@@ -157,13 +166,8 @@ class _Sink(Sink):
         self._path = path
         self._buffer = io.BytesIO()
         self._stream: Any = None
-        # Older releases of the client, and some of its providers, take only a whole file.
-        if size > _PART and hasattr(msc.types, "StreamingWriterOptions"):
-            options = msc.types.StreamingWriterOptions(_PART, _PARTS_IN_FLIGHT, 2 * size)
-            with suppress(NotImplementedError):
-                self._stream = path.request(
-                    lambda client, key: client.open(key, "wb", writer_options=options)
-                )
+        if size > _PART:
+            self._stream = path.request(functools.partial(_open_stream, size))
 
     def write(self, parts: Sequence[Buffer]) -> None:
         for part in parts:

@@ -163,7 +163,8 @@ def test_groups_and_lone_ranks_save_by_themselves(tmp_path):
         leader = 1 if torch.__version__ >= "2.7" else None
         if leader or rank % 2 == 0:
             dcp.save_state_dict({f"r{rank}": torch.ones(3) * rank}, writer, group, leader or 0)
-            dcp.load(back := {f"r{rank}": torch.zeros(3)}, checkpoint_id=path, process_group=group)
+            back = {f"r{rank}": torch.zeros(3)}
+            dcp.load_state_dict(back, dcp.FileSystemReader(path), group)
             assert back[f"r{rank}"].tolist() == [rank] * 3
         if rank == 3:
             writer = dcp.FileSystemWriter(tmp_path / "alone")

@@ -217,8 +217,10 @@ def test_clean_up_keeps_all_when_a_listing_fails(folder):
                 raise faults.os_error("ESTALE")
             return listdir(path)
 
+        if rank:
+            return None
         os.listdir = failing
-        for number in range(1, 99) if rank == 0 else ():
+        for number in range(1, 99):
             left[0] = number
             checkpointing.cleanup_old_non_persistent_checkpoint(folder)
             if left[0] > 0:
@@ -305,9 +307,10 @@ def test_no_kill_leaves_a_tracker_or_a_small_file_in_part(folder):
 @pytest.mark.parametrize("harm", [remove_marker, zero, None])
 def test_clean_up_spares_the_last_whole_step(folder, saved, tmp_path, harm):
     stock = shutil.copytree(saved, tmp_path / "stock")
-    for each in (folder, stock) if harm else ():
-        harm(step_folder(each, 20))
-        step_folder(each, 30).mkdir()  # Of a save that was killed.
+    if harm:
+        for each in (folder, stock):
+            harm(step_folder(each, 20))
+            step_folder(each, 30).mkdir()  # Of a save that was killed.
     values(on_stock(lambda _: checkpointing.cleanup_old_non_persistent_checkpoint(stock), world=1))
     run(lambda _: checkpointing.cleanup_old_non_persistent_checkpoint(folder), world=1)
     assert (step_folder(stock, 10).exists(), step_folder(folder, 10).exists()) == (

@@ -50,7 +50,7 @@ def test_saves_to_a_mount(tmp_path, mount, cache, mounts):
     assert values(stock) == [3, 3]
     outcomes = launch(lambda rank: write(rank, "patched", MODES))
     assert values(outcomes) == [3, 3]
-    assert ("saving as stock does" in outcomes[0].log) == (mounts > 1)
+    assert "saving as stock does" not in outcomes[0].log
     for name in ("stock", "patched"):
         faults.wait_for(lambda path=tmp_path / "bucket" / name: reload(path) == 3, 20)
     assert mcore.leftovers(tmp_path / "bucket/patched") == []

@@ -1,6 +1,7 @@
 """Slow is not dead, every wait ends, and ranks that meet again can save again."""
 
 import os
+import re
 import signal
 import time
 from datetime import timedelta
@@ -19,7 +20,7 @@ def slow_down(path, verbs, seconds):
     fired = faults.Counter()
 
     def step(verb, where):
-        if verb in verbs and where.endswith("__1_0.distcp") and fired.add():
+        if verb in verbs and re.search(r"__1_\d+\.distcp$", where) and fired.add():
             time.sleep(seconds)
 
     faults.on_storage(path, step)

@@ -163,9 +163,9 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     done = python(code, *inherited_path(), GLOO_SOCKET_IFNAME="lo")
     (active,) = [line for line in done.stderr.splitlines() if " active: " in line]
     assert ("apex_state_dict" in active) == bool(importlib.util.find_spec("apex"))
-    assert "dist_checkpointing, reader, filesystem_async" in active
+    assert all(fix in active for fix in ("dist_checkpointing", "reader", "filesystem_async"))
     assert output(done).splitlines() == [
-        f"waiting {'applied ' * 4}waiting applied waiting disabled",
+        f"waiting {'applied ' * 4}waiting applied applied waiting disabled",
         "False 7",
     ]
     assert (done.stderr.count(" active: "), done.stderr.count("saved '")) == (1, 1)

@@ -133,7 +133,7 @@ def test_what_gives_no_answer(build, command, tmp_path):
     (newest / "actor/model.bin").write_text("another format")
     for path, words in [
         (newest.parent, "cannot be checked"), (tmp_path, "holds no step"),
-        (unmounted, "No such file"), ("msc://a/b", "remote storage"),
+        (unmounted, "No such file"), ("msc://a/b", "multi-storage-client"),
     ]:  # fmt: skip
         code, out, err = command("resume", path)
         assert (code, out) == (1, "") and words in err

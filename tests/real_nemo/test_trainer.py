@@ -164,8 +164,9 @@ def test_a_killed_run_resumes_with_the_right_weights(tmp_path, api, capsys):
 def test_saving_over_what_a_killed_save_left(tmp_path, api):
     def train_again(folder):
         # As when a marker is removed by hand, or a save is made without the callback.
-        for marker in (folder / "checkpoints").glob("*-unfinished") if dist.get_rank() == 0 else ():
-            marker.unlink()
+        if dist.get_rank() == 0:
+            for marker in (folder / "checkpoints").glob("*-unfinished"):
+                marker.unlink()
         dist.barrier()
         fit(folder, api, 1, async_save=False, enable_version_counter=False)
 

@@ -81,7 +81,10 @@ def save(values, path, mode="sync", **options):
 def loaded_step(path, rows=1200, into=None, **options):
     """Load a checkpoint. Returns its step, or "mixed" unless every value is of that step."""
     loaded = into or state(0, rows)
-    dcp.load(loaded, **options or {"checkpoint_id": str(path)})
+    if torch.__version__ < "2.4":  # Its load() drops the objects that it has read.
+        dcp.load_state_dict(loaded, **options or {"storage_reader": dcp.FileSystemReader(path)})
+    else:
+        dcp.load(loaded, **options or {"checkpoint_id": str(path)})
     expected = _local_values(loaded["step"], rows)
     same = all(torch.equal(loaded[key].to_local().cpu(), expected[key]) for key in KEYS)
     return loaded["step"] if same else "mixed"

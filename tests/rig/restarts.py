@@ -66,7 +66,9 @@ def _start(rank, run, flags, victim, due, report):
 
     faults.on_storage(run, kill)
     faults.on_collectives(kill)
-    for later in range(step + 10, step + 40, 10) if isinstance(step, int) else ():
+    if not isinstance(step, int):
+        return
+    for later in range(step + 10, step + 40, 10):
         job.save(later, non_persistent_ckpt="global" in flags and later % _FIRST > 0)
         if "--async-save" in flags:
             job.finalize()
@@ -100,7 +102,7 @@ def campaign(folder, seed, count, patched):
             *["--async-save", "--use-persistent-ckpt-worker"] * (asynchronous and patched),
         ]
         if hurt and len(whole := _whole(run)) > 1:
-            _harm(whole[0].path, how)
+            _harm(Path(whole[0].path.path), how)
             counts["damaged"] += 1
         best = _whole(run)[0].number
         (report,) = mcore.folders(folder, f"report{number}")

@@ -114,8 +114,9 @@ def test_fuzzed_under_a_cap_on_memory_and_time():
                     found[type(error).__name__] += 1
                     continue
                 assert number % 2 or parsed in (None, EXAMPLE)
-                for name in parsed.data_files if parsed else ():
-                    parsed.crc_of(name, 0, 7)
+                if parsed:
+                    for name in parsed.data_files:
+                        parsed.crc_of(name, 0, 7)
                 found["read" if parsed else "unsealed"] += 1
         return found
 
