@@ -86,7 +86,7 @@ def _reject_any(files: list[StoragePath], attempt: Attempt) -> Problem | None:
     if first is None and len(saves) > 1 and not settings.current().salvage:
         # Two jobs were each killed while saving this step.
         _rejected.update({file: file.find() for file in files})
-        return Problem("", None, "the ranks' files are from different saves")
+        return Problem("", None, "the ranks' files are from different jobs")
     return first
 
 

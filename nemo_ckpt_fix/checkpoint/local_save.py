@@ -1,19 +1,19 @@
 """Saves a local checkpoint: a torch.save file for each rank, on its own disk and perhaps others'.
 
-all ranks   "save"       every rank has arrived, and learns the save's id
+all ranks   "save"       every rank has arrived, and learns the id for the seal
 all ranks   upstream's   replicates the state, and copies it to the host
 all ranks   "writing"    polled while threads write, seal and sync the files
 all ranks   "written"    if any has failed, all delete theirs; the older checkpoint stays
 all ranks   upstream's   deletes the older checkpoint
 """
 
+import copy
 import dataclasses
 import functools
 import io
 import operator
 import pickle
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -28,14 +28,13 @@ from ..distributed.failures import os_error_behind
 from ..distributed.lockstep import LockStep
 from ..errors import Unknown
 from ..format import seal
-from ..format.seal import Seal, SealedFile
+from ..format.seal import Lineage, Seal, SealedFile
 from ..progress import Progress
 from ..storage import locate
 from ..storage.paths import StoragePath, with_retries
 from ..transfer import gpu
 from ..transfer.job import Job, Written
 from .calls import recording_failure
-from .lineage import HISTORY
 from .save import all_ended
 
 T = TypeVar("T")
@@ -57,14 +56,13 @@ class LocalSave:
         self._began, self._pause = time.monotonic(), 0.0
         self._bytes: int | None = None
 
-    def run(self, upstream: Callable[[], T]) -> T:
+    def run(self, job_id: str, upstream: Callable[[], T]) -> T:
         """`upstream` calls write_now(), or else snapshot(), and later finalize()."""
 
         def body(attempt: Attempt) -> T:
-            save_id = attempt.round("save", uuid.uuid4().hex)
-            # The ancestors of a long run would not fit into a zip's comment.
-            lineage = HISTORY.next_save()._replace(ancestors={})
-            self._seal = Seal(save_id, time.time(), attempt.root.size, lineage, {}, {})
+            # Nothing of this one save: as on stock, saving a state again gives the same bytes.
+            shared_id = attempt.round("save", job_id)
+            self._seal = Seal(shared_id, 0.0, attempt.root.size, Lineage(shared_id, 0, {}), {}, {})
             gpu.wait_for_all()
             return upstream()
 
@@ -167,15 +165,18 @@ def sealing(stream: IO[bytes], final_name: Callable[[str], str]) -> Iterator[Any
 
 
 class _Snapshot:
-    """An object as it is now, but for some tensors, which nobody else will change."""
+    """An object as it is now. The `private` tensors need no copy: nobody else will change them."""
 
     def __init__(self, value: object, private: Iterable[torch.Tensor]) -> None:
-        self._tensors = list(private)
-        numbers = {id(tensor): number for number, tensor in enumerate(self._tensors)}
+        copies: dict[int, Any] = {id(tensor): tensor for tensor in private}
+        self._tensors = tensors = list[torch.Tensor]()
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, each: object) -> int | None:
-                return numbers.get(id(each))
+                if not isinstance(each, torch.Tensor):
+                    return None
+                tensors.append(copy.deepcopy(each if each.is_leaf else each.detach(), copies))
+                return len(tensors) - 1
 
         Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
         self._pickled = stream.getvalue()

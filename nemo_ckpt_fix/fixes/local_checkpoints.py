@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import uuid
 from contextvars import ContextVar
 from types import ModuleType
 from typing import IO, Any
@@ -61,7 +62,8 @@ def save(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
         return request._replace(async_fn=write, async_fn_args=(job,), finalize_fns=[finalize])
 
     shutdown.register()
-    return whole.run(in_the_background if given["is_async"] else blocking)
+    job_id = vars(manager).setdefault("_nemo_ckpt_fix_job_id", uuid.uuid4().hex)
+    return whole.run(job_id, in_the_background if given["is_async"] else blocking)
 
 
 def _save_as_upstream(manager: Any, is_async: bool, call: Any) -> Any:

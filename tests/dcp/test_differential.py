@@ -45,8 +45,8 @@ class Training:
         set_state_dict(self.model, self.optimizer, **options)
 
 
-#: FSDP2 runs on the CPU from this release.
-HAS_FSDP = torch.__version__ >= "2.6"
+#: Older releases of FSDP2 cannot run on the CPU.
+HAS_FSDP = hasattr(torch.cpu.Stream, "record_event")
 
 
 def value(kind, dtype, shape, version):

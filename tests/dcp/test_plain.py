@@ -100,7 +100,7 @@ def test_an_error_on_any_of_a_writers_threads_is_raised(tmp_path, single_file_pe
         save(state(2), path, storage_writer=writer())
 
     on_stock(lambda _: write(tmp_path / "stock"))  # Up to torch 2.15 it even reports success.
-    assert reload(tmp_path / "stock") != 1
+    assert reload(tmp_path / "stock") != 1 or torch.__version__ >= "2.16"
     errors = run(lambda _: str(caught(write, tmp_path / "patched")))
     assert all("No space left" in error for error in errors)
     assert reload(tmp_path / "patched") == 1

@@ -1,9 +1,11 @@
 """Megatron-LM's own save_checkpoint and load_checkpoint, in the formats other than torch_dist."""
 
 import importlib
+import io
 import json
 
 import pytest
+import torch
 
 from rig import damage, launch, mcore, run, values
 from rig.mcore import on_stock
@@ -49,6 +51,11 @@ def test_a_damaged_step_in_torchs_format_is_passed_over(tmp_path, flags):
     assert values(outcomes) == [10, 10] and "RESUMING FROM STEP 10," in outcomes[0].log
 
 
+def load_from_bytes(data):
+    """With the one that megatron-core 0.21 installs, torch 2.16 can unpickle no tensor."""
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
 @pytest.mark.parametrize("persistent", [True, False])
 def test_a_damaged_local_checkpoint_is_passed_over_for_the_persistent_step(tmp_path, persistent):
     managers = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers.local_manager"
@@ -56,6 +63,7 @@ def test_a_damaged_local_checkpoint_is_passed_over_for_the_persistent_step(tmp_p
     flags = "--non-persistent-ckpt-type", "local", "--non-persistent-local-ckpt-dir", tmp_path / "l"
 
     def start():
+        torch.storage._load_from_bytes = load_from_bytes
         job = Job(tmp_path, *flags, "--non-persistent-local-ckpt-algo", "atomic")
         return job, {"checkpointing_context": {"local_checkpoint_manager": manager(tmp_path / "l")}}
 

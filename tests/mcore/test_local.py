@@ -74,6 +74,22 @@ def test_it_is_synced_by_no_other_process_and_stock_loads_it(tmp_path, is_async,
     assert reload(tmp_path, replicated) == reload(tmp_path, replicated, patched=True) == [2, 2]
 
 
+@modes
+def test_saving_a_state_again_gives_the_same_bytes(tmp_path, is_async):
+    def twice(rank, folder):
+        own, found = manager(folder), set()
+        for _ in range(2):
+            own.latest_iteration = -1
+            save(own, 1, is_async)
+            found.add(file_of(folder, 1, rank).read_bytes())
+        return len(found)
+
+    if not is_async:
+        assert values(on_stock(lambda rank: twice(rank, tmp_path / "stock"))) == [1, 1]
+    assert run(lambda rank: twice(rank, tmp_path / "patched")) == [1, 1]
+    assert reload(tmp_path / "patched") == [1, 1]
+
+
 def test_an_async_save_holds_the_state_as_it_was(tmp_path):
     def write(rank):
         own, args = manager(tmp_path), SimpleNamespace(consumed=1)

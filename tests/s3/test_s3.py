@@ -157,7 +157,8 @@ def test_through_torch_alone(bucket):
     job(bucket, lambda _: [save_step(step) for step in (1, 2)], run)
     assert job(bucket, load, run) == job(bucket, load, run, patched=False) == [2, 2]
     copy = bucket.download(STEP)
-    name = damage.zero(copy)
+    name = data_files(bucket)[1]
+    damage.zero_file(copy / name)
     bucket.put(f"{STEP}/{name}", (copy / name).read_bytes())
     assert "mixed" in job(bucket, load, run, patched=False)
     assert all("wrong CRC" in each.value for each in job(bucket, load))
