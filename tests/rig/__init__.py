@@ -48,6 +48,15 @@ def run(function, **options):
     return values(launch(function, **options))
 
 
+def reloaded(load, **options):
+    """The step that a new job finds whole; "mixed"; or "unreadable"."""
+    outcomes = launch(load, hang_after=20, **options)
+    if any(each.kind != "returned" for each in outcomes):
+        return "unreadable"
+    found = {each.value for each in outcomes}
+    return found.pop() if len(found) == 1 else "mixed"
+
+
 def kinds(outcomes):
     return [each.kind for each in outcomes]
 

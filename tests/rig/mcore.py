@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from nemo_ckpt_fix.testing import shims
-from rig import HANG, launch, run
+from rig import HANG, launch, reloaded, run
 
 if importlib.util.find_spec("megatron") is None:
     pytest.skip("needs megatron-core", allow_module_level=True)
@@ -122,14 +122,8 @@ def write_checkpoint(path, step, **shape):
 
 
 def reload(path, world=2, patched=False, env=None, **shape):
-    """The step that a new job, stock by default, finds whole; "mixed"; or "unreadable"."""
-    outcomes = launch(
-        lambda _: loaded_step(path, **shape), world=world, patched=patched, env=env, hang_after=20
-    )
-    if any(each.kind != "returned" for each in outcomes):
-        return "unreadable"
-    found = {each.value for each in outcomes}
-    return found.pop() if len(found) == 1 else "mixed"
+    """By stock, unless told otherwise."""
+    return reloaded(lambda _: loaded_step(path, **shape), world=world, patched=patched, env=env)
 
 
 def is_complete(path):

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed._tensor import DTensor, Shard, init_device_mesh
 
 from nemo_ckpt_fix.testing import shims
-from rig import launch
+from rig import reloaded
 
 HAS_NVRX = importlib.util.find_spec("nvidia_resiliency_ext") is not None
 if HAS_NVRX:
@@ -91,14 +91,7 @@ def loaded_step(path, rows=1200, into=None, **options):
 
 
 def reload(path, world=2, patched=False, env=None, **shape):
-    """The step that a new job, stock by default, finds whole; "mixed"; or "unreadable"."""
-    outcomes = launch(
-        lambda _: loaded_step(path, **shape), world=world, patched=patched, env=env, hang_after=20
-    )
-    if any(each.kind != "returned" for each in outcomes):
-        return "unreadable"
-    found = {each.value for each in outcomes}
-    return found.pop() if len(found) == 1 else "mixed"
+    return reloaded(lambda _: loaded_step(path, **shape), world=world, patched=patched, env=env)
 
 
 def takes(function, parameter):
