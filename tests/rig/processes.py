@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import random
 import shutil
 import socket
 import subprocess
@@ -14,6 +15,7 @@ from rig import ROOT, clean_environment, inherited_path, run
 from rig.faults import wait_for
 
 JOB = ROOT / "tests/platforms/job.py"
+_PORTS = iter(random.SystemRandom().sample(range(10_000, 30_000), 10_000))
 
 
 def needs(*command):
@@ -24,8 +26,10 @@ def needs(*command):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below the range from which any connection may take one before its server has started."""
+    while True:
+        with suppress(OSError), socket.create_server(("127.0.0.1", next(_PORTS))) as probe:
+            return probe.getsockname()[1]
 
 
 def job_variables(patched=True):

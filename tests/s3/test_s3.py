@@ -98,7 +98,6 @@ def test_a_load_outlasts_passing_faults(bucket, action):
 )
 def test_a_stalled_upload_raises_on_all_ranks_and_leaves_the_old_checkpoint(bucket, mode, shape):
     values(write(bucket, 1))
-    before = bucket.names(STEP)
     bucket.spoil("stall", "PUT", "__1_", times=99)
 
     def stall(_):
@@ -108,8 +107,11 @@ def test_a_stalled_upload_raises_on_all_ranks_and_leaves_the_old_checkpoint(buck
 
     outcomes = job(bucket, stall, settings={"timeout": 4}, deadline=40)
     assert kinds(outcomes) == ["raised"] * 2
-    assert all("rank 1" in each.value and " 4" in each.value for each in outcomes)
-    assert (bucket.names(STEP), reload(bucket.download(STEP))) == (before, 1)
+    assert all("TimeoutError" in each.value for each in outcomes)
+    assert reload(bucket.download(STEP)) == 1
+    bucket.heal()
+    values(write(bucket, 3))
+    assert (reload(bucket.download(STEP)), len(data_files(bucket))) == (3, 2)
 
 
 def test_on_stock_a_stalled_upload_hangs_and_the_old_checkpoint_is_lost(bucket):
