@@ -122,6 +122,7 @@ def stage(
         commit.adopt_other_drafts()
     if pickled:
         commit.put(INDEX, pickled, ending)
-    for name, data in small.items():
-        commit.put(name, data)
+    # The marker last: clean-up takes a file that is newer than it for one that has been changed.
+    for name in sorted(small, key=lambda name: name == MARKER):
+        commit.put(name, small[name])
     return retire
