@@ -1,5 +1,6 @@
 """Why a load failed. Only proof counts as damage, since only damage leads to another checkpoint."""
 
+import functools
 import operator
 import re
 from collections.abc import Mapping, Sequence
@@ -12,12 +13,12 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
 from ..format.index import Entry
-from ..format.layout import INDEX, MARKER
+from ..format.layout import INDEX, MARKER, writer_of
+from ..runs.frameworks import Step
 from ..stock_errors import combine
 from ..storage import small_files, verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
-from ..storage.runs import Step
 from . import witnesses
 
 
@@ -37,6 +38,8 @@ class Evidence(NamedTuple):
 
     damage: Finding | None
     missing: Finding | None
+    #: If nobody has met anything, the ranks read all of the data to find out.
+    is_worth_a_search: bool = False
 
 
 def damaged(path: object, problem: Problem) -> DamagedCheckpointError:
@@ -92,16 +95,37 @@ def _examine(
 ) -> tuple[Finding | None, int | None]:
     """Return the first rank's finding, and a rank that does not share it. A collective."""
     rank = attempt.root.rank
-    damage, missing = attempt.round("evidence", evidence, lambda a, b: (a[0] or b[0], a[1] or b[1]))
+    damage, missing = attempt.round(
+        "evidence", evidence[:2], lambda a, b: (a[0] or b[0], a[1] or b[1])
+    )
     found: Finding | None = damage or missing
     if found is None:
         problem = check_twice(folder, small_files.check).damage if attempt.root.index == 0 else None
         found = attempt.round("small files", problem and Finding(rank, problem))
+    if found is None and evidence.is_worth_a_search:
+        found = attempt.round("search", _search(folder, attempt))
     if found is None:
         return None, None
     if found.problem.is_absence:
         return found if _is_missing_for_all(folder, found.problem.file, attempt) else None, None
     return found, witnesses.dissenter(attempt, found.rank, lambda: _sees(folder, found))
+
+
+def _search(folder: StoragePath, attempt: Attempt) -> Finding | None:
+    """Check the data files named after this rank: another tool's check may have failed first."""
+    root, sealed = attempt.root, Report(folder)
+    small_files.find_seal(sealed)
+    if sealed.seal is None:
+        return None
+    for name, file in sealed.seal.data_files.items():
+        if writer_of(name) % root.size != root.index:
+            continue
+        for offset, length, crc in file.spans():
+            record = Entry(name, offset, length, crc=crc)
+            report = check_twice(folder, functools.partial(verify.check_records, batch=[record]))
+            if report.damage:
+                return Finding(root.rank, report.damage, record, sealed.seal.id)
+    return None
 
 
 def _sees(folder: StoragePath, found: Finding) -> bool:

@@ -1,9 +1,11 @@
 """Which saves this job's next save descends from: its own, and those that it has loaded."""
 
+import math
 import os
+import time
 import uuid
 
-from ..format.seal import Lineage
+from ..format.seal import UNSEALED, Lineage
 
 #: One is added each time that a run is resumed. The oldest are forgotten.
 MAX_ANCESTORS = 1000
@@ -20,9 +22,10 @@ class History:
         self._latest = self._latest._replace(number=self._latest.number + 1)
         return self._latest
 
-    def note_load(self, loaded: Lineage) -> None:
+    def note_load(self, loaded: Lineage | None) -> None:
+        loaded = loaded or Lineage(UNSEALED, math.ceil(time.time()), {})
         # A job that goes back abandons what it has saved since.
-        if self._latest.number and self._latest.descends_from(loaded):
+        if self._latest.number and loaded.branch != UNSEALED and self._latest.descends_from(loaded):
             self.start_branch()
         ancestors = dict(self._latest.ancestors)
         for branch, number in (*loaded.ancestors.items(), (loaded.branch, loaded.number)):

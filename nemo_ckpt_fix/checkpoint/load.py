@@ -110,8 +110,8 @@ class Load:
         with collector_paused(), self._explained(group):
             result, record = step.run(body)
         if is_whole:
-            if seal := self._seal():
-                HISTORY.note_load(seal.lineage)
+            seal = self._seal()
+            HISTORY.note_load(seal.lineage if seal else None)
             metrics.publish_load(record)
         return result
 
@@ -232,10 +232,13 @@ class Load:
     def _evidence(self) -> Evidence:
         """Return what this rank has met. Files that a later save has deleted prove nothing."""
         missing = next((each.missing for each in self._readers.values() if each.missing), None)
+        may_fall_back = resume.current() is not None and not settings.current().salvage
+        evidence = Evidence(None, None, self.is_checked and may_fall_back)
         with suppress(OSError):
             if (missing or self._damage) and self._look(recovers=False) == self.version:
-                return Evidence(self._damage, missing and Finding(log.rank(), missing))
-        return Evidence(None, None)
+                absence = missing and Finding(log.rank(), missing)
+                return evidence._replace(damage=self._damage, missing=absence)
+        return evidence
 
     def _is_to_note(self, error: DamagedCheckpointError) -> bool:
         return log.rank() in error.ranks and self.folder.resolve() in watched

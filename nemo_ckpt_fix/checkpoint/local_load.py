@@ -9,12 +9,13 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import Damage, Unknown
 from ..format import parser, seal
-from ..storage import runs
+from ..runs import frameworks
+from ..runs.frameworks import Step
 from ..storage.paths import Status, StoragePath
 from ..storage.report import Problem, Report, check_twice
-from ..storage.runs import Step
 from ..transfer import buffers
 from . import diagnosis, resume
+from .lineage import HISTORY
 
 #: A step, or -1, and those of this rank's files that a load of it would read.
 Candidate = tuple[int, list[StoragePath]]
@@ -30,6 +31,7 @@ def is_rejected(file: StoragePath) -> bool:
 
 def refuse_if_damaged(file: StoragePath) -> None:
     """Check a file that is about to be read, unless newest_valid() just has."""
+    HISTORY.note_load(None)
     status = file.find()
     if status and _passed.get(file) != status and (problem := _damage_in(_check(file))):
         raise diagnosis.damaged(file.parent, problem)
@@ -60,7 +62,9 @@ def newest_valid(
             log.logger.error(
                 "the local checkpoint of step %d is damaged: %s. %s", step, problem, action
             )
-    lost = [(Step(n, folder, runs.MEGATRON), why) for n, why in skipped.items() if n != chosen]
+    lost = [
+        (Step(n, folder, frameworks.MEGATRON), why) for n, why in skipped.items() if n != chosen
+    ]
     if resuming := resume.current():
         resuming.skipped += lost
         resuming.chosen[folder] = chosen
@@ -79,10 +83,10 @@ def _reject_any(files: list[StoragePath], attempt: Attempt) -> Problem | None:
         (_rejected if damage else _passed)[file] = status
         problem = problem or damage
         saves |= {report.seal.id} if report.seal else set()
-    first: Problem | None
-    first, saves = attempt.round(
+    found: tuple[Problem | None, set[str]] = attempt.round(
         "checked", (problem, saves), lambda a, b: (a[0] or b[0], set(sorted(a[1] | b[1])[:2]))
     )
+    first, saves = found
     if first is None and len(saves) > 1 and not settings.current().salvage:
         # Two jobs were each killed while saving this step.
         _rejected.update({file: file.find() for file in files})

@@ -11,13 +11,14 @@ from .. import log, metrics
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
+from ..runs import choose, frameworks, judge, notes, trackers
+from ..runs.frameworks import Step
+from ..runs.trackers import Pointer
 from ..stock_errors import combine
-from ..storage import locate, notes, runs, trackers
+from ..storage import locate
 from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Problem
-from ..storage.runs import Step
 from ..storage.stage import recover
-from ..storage.trackers import Pointer
 from . import diagnosis, witnesses
 
 T = TypeVar("T")
@@ -70,8 +71,12 @@ class Resume:
     skipped: list[tuple[Step, Problem]] = field(default_factory=list)
     #: All ranks are known to be reading, so that even a read that needs no peer can tell them.
     collective: bool = False
+    #: The latest error that all ranks are known to have raised.
+    shared_error: BaseException | None = None
     #: The framework is finding its step, with functions that call each other.
     asking: bool = False
+    #: On the leader, what each run's trackers said when the framework was last asked.
+    _pointers: dict[StoragePath, Pointer | None] = field(default_factory=dict)
     #: The parts of the model and optimizer that the latest load has asked for, and has filled.
     touched: set[tuple[str, str]] = field(default_factory=set)
 
@@ -83,8 +88,8 @@ class Resume:
                 try:
                     result = load()
                     break
-                except DamagedCheckpointError as error:
-                    if not self._reject(error):
+                except CheckpointError as error:
+                    if not self._has_another_step(error):
                         raise
                     tainted |= self.touched
         finally:
@@ -96,10 +101,17 @@ class Resume:
             report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
         return result
 
+    def _has_another_step(self, error: CheckpointError) -> bool:
+        if error is not self.shared_error and not isinstance(error, DamagedCheckpointError):
+            return False
+        if any(self._has_moved(run) for run in list(self.chosen)):
+            return True
+        return isinstance(error, DamagedCheckpointError) and self._reject(error)
+
     def _reject(self, error: DamagedCheckpointError) -> bool:
         """Whether there is another step to try."""
         path = self.locate(error.path)
-        step = runs.step_at(path.parent.resolve() / path.name)
+        step = frameworks.step_at(path.parent.resolve() / path.name)
         if step is None or self.chosen.get(step.path.parent) != step.number:
             return False
         if any(step.path == each.path for each, _ in self.skipped):
@@ -115,9 +127,9 @@ class Resume:
     def step(self, run: str, ask: Callable[[], Pointer]) -> Pointer:
         """Return what to load from one of its own runs. `ask` is how the framework finds it."""
         folder = self.locate(run).resolve()
-        if folder not in self.chosen:
+        while folder not in self.chosen:
             pointer = self._in_lock_step(
-                f"reading the trackers of {run!r}", lambda a: _repair_trackers(folder, a)
+                f"reading the trackers of {run!r}", lambda a: self._read_trackers(folder, a)
             )
             self.asking = True
             try:
@@ -127,7 +139,31 @@ class Resume:
             if pointer.release:  # There is nothing before it to fall back to.
                 return pointer
             self._choose(folder, pointer.step)
+            self._has_moved(folder)
         return Pointer(self.chosen[folder])
+
+    def _read_trackers(self, run: StoragePath, attempt: Attempt) -> Pointer | None:
+        repaired = _repair_trackers(run, attempt)
+        if attempt.root.index == 0:
+            self._pointers[run] = trackers.pointer(trackers.read(run))
+        return repaired
+
+    def _has_moved(self, run: StoragePath) -> bool:
+        """Forget the choice if another job has saved since, and may be deleting that step.
+
+        A collective.
+        """
+
+        def look(attempt: Attempt) -> bool:
+            is_moved = None
+            if run in self._pointers:
+                is_moved = trackers.pointer(trackers.read(run)) != self._pointers[run]
+            return bool(attempt.round("moved", is_moved))
+
+        if has_moved := self._in_lock_step(f"reading the trackers of {str(run)!r}", look):
+            del self.chosen[run]
+            self.skipped = [each for each in self.skipped if each[0].path.parent != run]
+        return has_moved
 
     def _choose(self, run: StoragePath, pointer: int) -> None:
         skipped, self.chosen[run] = self._in_lock_step(
@@ -173,7 +209,9 @@ def _repair_trackers(run: StoragePath, attempt: Attempt) -> Pointer | None:
     if unclean := [each for each in found if not each.clean]:
         pointer = trackers.pointer(found)
         if pointer is None:
-            whole = (s for s in runs.up_to(run, None) if not known_problem(s, s.framework.parts))
+            whole = (
+                s for s in frameworks.up_to(run, None) if not known_problem(s, s.framework.parts)
+            )
             pointer = next((step.pointer for step in whole), None)
         if pointer is None:
             raise CheckpointError(
@@ -181,7 +219,7 @@ def _repair_trackers(run: StoragePath, attempt: Attempt) -> Pointer | None:
             )
         for tracker in unclean:
             try:
-                named = runs.named_by(run, pointer)
+                named = frameworks.named_by(run, pointer)
                 trackers.point(tracker.path, pointer, named.path if named else run)
                 outcome = "rebuilt"
             except OSError as error:
@@ -197,10 +235,10 @@ def known_problem(
     step: Step, needed: Collection[str] = (), *, stand_in: bool = False, defer: bool = False
 ) -> Problem | None:
     """What is known against a step without reading its data."""
-    recover(runs.weights(step.path), defer=defer)
-    absent = runs.missing_parts(step, in_place_of_another=stand_in) if needed else []
+    recover(frameworks.weights(step.path), defer=defer)
+    absent = judge.missing_parts(step, in_place_of_another=stand_in) if needed else []
     lacking = (Problem(part, None, MISSING) for part in absent if part in needed)
-    return known_damage(step.path) or runs.check_step(step, needed) or next(lacking, None)
+    return known_damage(step.path) or judge.check_step(step, needed) or next(lacking, None)
 
 
 def _newest_valid(
@@ -210,15 +248,14 @@ def _newest_valid(
     skipped: list[tuple[Step, Problem]] = []
     chosen = pointer if pointer < NO_STEP else NO_STEP  # Bridge's way to say: this very directory.
     if attempt.root.index == 0 and pointer > NO_STEP:
-        steps = runs.up_to(run, Pointer(pointer))
+        steps = frameworks.up_to(run, Pointer(pointer))
         # A directory that is absent or has no weights may be a mount that is not there.
-        if not steps or steps[0].number != pointer or not runs.has_weights(steps[0]):
+        if not steps or steps[0].number != pointer or not judge.has_weights(steps[0]):
             steps, chosen = [], pointer
-        for step in steps:
-            if not (problem := known_problem(step, needed, stand_in=bool(skipped))):
-                chosen = step.number
-                break
-            skipped.append((step, problem))
+        step, skipped = choose.newest_valid(
+            steps, lambda step, stand_in: known_problem(step, needed, stand_in=stand_in)
+        )
+        chosen = step.number if step else chosen
     skipped, chosen = attempt.round("steps", (skipped, chosen) if attempt.root.index == 0 else None)
     # This rank may know the run by another path than the leader does.
     skipped = [(step._replace(path=run / step.path.name), problem) for step, problem in skipped]
@@ -247,24 +284,3 @@ def _is_agreed(
     if not attempt.round("missing", is_gone, operator.and_):
         return False
     return witnesses.dissenter(attempt, attempt.root.ranks[0], sees_damage) is None
-
-
-def needed_for_a_restart(run: StoragePath) -> set[int]:
-    """Return the steps that clean-up has to keep. Storage's errors are raised.
-
-    A checkpoint may go once a later one is whole, as far as can be known without reading data.
-    Even a damaged one has to stay while the pointer names it: an absent step is no proof.
-    """
-    run, last_whole = run.resolve(), None
-    for step in runs.candidates(run):
-        if known_damage(step.path) or not step.path.exists() or not runs.looks_whole(step):
-            continue
-        if runs.is_untouched(step):
-            last_whole = step.number
-            break
-        if last_whole is None:  # A copy of a run may have touched every step.
-            last_whole = step.number
-    recent = [step for step in runs.steps(run) if step.number >= (last_whole or 0)]
-    # Of a format that we do not know, no step would ever count as whole. That is left to upstream.
-    kept = {step.number for step in recent if step.path.exists() and runs.has_weights(step)}
-    return kept | {each.pointer.step for each in trackers.read(run) if each.pointer}

@@ -1,6 +1,8 @@
 """`verify`: finds the checkpoints under each path, checks them, and names the newest good one."""
 
 import argparse
+import dataclasses
+import functools
 import json
 import os
 import re
@@ -10,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..format.layout import MARKER
-from ..storage import locate, runs
+from ..runs import choose, frameworks, judge
+from ..storage import locate
 from ..storage.paths import StoragePath
 from ..storage.report import Report
 from ..storage.verify import verify
@@ -34,7 +37,7 @@ def path_of(given: str) -> StoragePath:
 
 def _whole_of(path: StoragePath) -> StoragePath:
     """The step that a checkpoint is a part of, or else itself."""
-    step = runs.step_of(path)
+    step = frameworks.step_of(path)
     return step.path if step else path.absolute()
 
 
@@ -69,17 +72,20 @@ def check(path: StoragePath, quick: bool) -> Report:
     return report
 
 
-def _check_step(given: StoragePath, parts: list[StoragePath], quick: bool) -> list[Report]:
+def _check_step(given: StoragePath, reports: list[Report], quick: bool) -> list[Report]:
     """What is wrong with the step's other parts goes to the first of its checkpoints."""
-    reports = [check(path, quick) for path in parts]
-    whole = _whole_of(parts[0])
+    reports = [
+        dataclasses.replace(first := reports[0], problems=[*first.problems], notes=[*first.notes]),
+        *reports[1:],
+    ]
+    whole = _whole_of(reports[0].path)
     named = whole.parent if whole.name == "weights" else whole
-    step = runs.step_at(whole)
+    step = frameworks.step_at(whole)
     # Someone who names one part of a step asks about that part.
     if step and _is_under(whole, given.absolute()):
-        runs.other_parts(step, reports[0], quick)
+        judge.other_parts(step, reports[0], quick)
     else:
-        runs.check_mark(named, reports[0])
+        judge.check_mark(named, reports[0])
     return reports
 
 
@@ -99,7 +105,12 @@ def _is_under(path: StoragePath, folder: StoragePath) -> bool:
 
 def _show(report: Report, quick: bool) -> None:
     facts = [f"{report.records} records", f"{report.bytes / 1e6:,.1f} MB"]
-    facts += ["sealed" if report.seal else "not sealed", *["no CRCs"] * quick]
+    if seal := report.seal:
+        when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seal.time))
+        facts.append(f"sealed {when} by {seal.ranks} rank{'s' * (seal.ranks > 1)}")
+    else:
+        facts.append("not sealed")
+    facts += ["no CRCs"] * quick
     checked = f"  ({', '.join(facts)})" if report.ok else ""
     print(f"{_LABELS[report.verdict]:<4} {report.path}{checked}")
     for line in (*report.problems[:_SHOWN_PROBLEMS], *report.notes):
@@ -114,6 +125,8 @@ def _as_json(report: Report) -> dict[str, object]:
         "ok": report.ok,
         "verdict": report.verdict,
         "sealed": report.seal is not None,
+        "saved_at": report.seal and report.seal.time,
+        "ranks": report.seal and report.seal.ranks,
         "problems": [problem._asdict() for problem in report.problems],
         "problem_count": report.problem_count,
         "notes": report.notes,
@@ -122,11 +135,26 @@ def _as_json(report: Report) -> dict[str, object]:
     }
 
 
+def _resume_point(
+    folder: StoragePath, check: judge.Check, quick: bool
+) -> tuple[str | None, str | None]:
+    """Return the step that a run would resume from, or why there is none. Neither, if no run."""
+    try:
+        if (run := frameworks.run_in(folder)) is None:
+            return None, None
+        if why := frameworks.dangling_pointer(run):
+            return None, f"the run's pointer leads nowhere: {why}"
+        step, _, remark = choose.examine_run(run, check, quick)
+    except OSError as error:
+        return None, str(error)
+    return (str(step.path), None) if step else (None, remark)
+
+
 def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
     error, root, found = None, locate(given), []
     try:
         root = path_of(given)
-        found = sorted(runs.checkpoints(root, _MAX_DEPTH, set()), key=_age)
+        found = sorted(judge.checkpoints(root, _MAX_DEPTH, set()), key=_age)
     except OSError as problem:
         error = f"{problem.strerror}: {problem.filename}" if problem.filename else str(problem)
     if not found and not error:
@@ -134,9 +162,10 @@ def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
     steps: dict[StoragePath, list[StoragePath]] = {}
     for path in found:
         steps.setdefault(_whole_of(path), []).append(path)
-    reports, newest = [], None
+    reports, newest, check_once = [], None, functools.cache(check)
     for parts in steps.values():
-        checked = _check_step(root, sorted(parts), options.quick)
+        own = [check_once(path, options.quick) for path in sorted(parts)]
+        checked = _check_step(root, own, options.quick)
         reports += checked
         newest = _good(checked) or newest
         if not options.json:
@@ -146,9 +175,16 @@ def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
         print(f"BAD  {given}: {error}")
     elif not options.json and root not in found:
         print(f"newest good checkpoint: {newest or 'none'}")
+    step = why_not = None
+    if not error and root not in found:
+        step, why_not = _resume_point(root, check_once, options.quick)
+    if not options.json and (step or why_not):
+        print(f"would not resume: {why_not}" if why_not else f"would resume from: {step}")
     return {
         "path": given,
-        "ok": not error and all(report.ok for report in reports),
+        "ok": not (error or why_not) and all(report.ok for report in reports),
+        "resume_from": step,
+        "resume_error": why_not,
         "error": error,
         "newest_good": newest,
         "checkpoints": [_as_json(report) for report in reports],

@@ -70,6 +70,7 @@ def _framework(
             "load_checkpoint": "load_checkpoint",
             "_load_base_checkpoint?": "load_base_checkpoint",
             "read_metadata?": "read_metadata",
+            "_get_non_persistent_iteration?": "non_persistent_iteration",
             **loading,
         }),
         Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.retention", "gate", {
@@ -77,6 +78,7 @@ def _framework(
             "open": "open_file",
             "torch?": "Torch",
             "shutil?": "Shutil",
+            "cleanup_old_non_persistent_checkpoint?": "cleanup",
             **saving,
         }),
         Patch(RESUME, config_module, f"{_TRAINING}.retention", None, {
@@ -174,8 +176,7 @@ PATCHES = (
     }, {"open_file?": "open_file", "maybe_msc?": "Opener"}),
     *_framework("megatron.bridge.training", "utils.config_utils._ConfigContainerBase", {
         "_resolve_checkpoint_iteration?": "resolve_iteration",
-        "_get_non_persistent_iteration?": "non_persistent_iteration",
-    }, {"cleanup_old_non_persistent_checkpoint?": "cleanup"}),
+    }, {}),
     Patch(RESUME, "nemo.lightning.resume", f"{_TRAINING}.nemo", "gate", {
         "AutoResume._find_trainer_ckpt_path?": "find_trainer_ckpt_path",
     }),

@@ -82,6 +82,10 @@ class SealedFile(NamedTuple):
             offset += length
 
 
+#: Among the ancestors, with the time at which a job loaded something that had no lineage.
+UNSEALED = "unsealed"
+
+
 class Lineage(NamedTuple):
     """A save's place in history. A branch is a job's saves, until the job goes back."""
 
@@ -94,6 +98,15 @@ class Lineage(NamedTuple):
         if other.branch == self.branch:
             return other.number < self.number
         return other.number <= self.ancestors.get(other.branch, 0)
+
+    def may_descend_from(self, other: "Lineage", saved_at: float) -> bool:
+        """Whether the other save, made at that time, is on this one's line or could be."""
+        if other.branch == self.branch or self.descends_from(other):
+            return True
+        # An unsealed checkpoint hides its ancestors, but those would share no past with us.
+        known = {self.branch, *self.ancestors} - {UNSEALED}
+        is_related = bool(known & {other.branch, *other.ancestors})
+        return not is_related and saved_at < self.ancestors.get(UNSEALED, 0)
 
 
 @dataclass

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.fixes import catalog
-from nemo_ckpt_fix.storage import trackers
+from nemo_ckpt_fix.runs import trackers
 from rig import caught, command, damage, faults, kinds, launch, mount, restarts, run, values
 from rig.mcore import MINOR, on_stock
 from rig.training import TRACKER, Job, checkpointing, step_folder, train
@@ -136,7 +136,7 @@ def test_what_the_user_named_is_never_swapped(folder, flags):
 
 
 def test_never_past_the_pointer_and_never_from_scratch(folder):
-    train(folder, 30, 20)
+    train(folder, 30, 20, resuming=True)
     step_folder(folder, 15).mkdir()  # As a clean-up that was killed leaves it.
     (step_folder(folder, 15) / trackers.RUN_CONFIG).write_text("{}")
     zero(step_folder(folder, 20))
@@ -231,11 +231,18 @@ def test_clean_up_keeps_all_when_a_listing_fails(folder):
 
 
 def test_nothing_of_the_rejected_checkpoint_survives(folder):
-    train(folder, 20, names=("a", "b", "c"))
+    flags = "--dist-ckpt-strictness", "log_all"
+
+    def add_a_tensor(_):
+        job = Job(folder, *flags, names=("a", "b", "c"))
+        job.load()
+        job.save(20)
+
+    run(add_a_tensor)
     zero(step_folder(folder, 20))
 
     def resume(_):
-        job = Job(folder, "--dist-ckpt-strictness", "log_all", names=("a", "b", "c"))
+        job = Job(folder, *flags, names=("a", "b", "c"))
         job.load()
         return [data.unique().tolist() for data in job.model.buffers()]
 

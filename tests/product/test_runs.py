@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from nemo_ckpt_fix import cli
-from nemo_ckpt_fix.storage import trackers
+from nemo_ckpt_fix.runs import trackers
 from nemo_ckpt_fix.storage.verify import verify
 from rig import damage, mcore, run
 

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from nemo_ckpt_fix.storage import locate, runs, trackers
+from nemo_ckpt_fix.runs import frameworks, judge, trackers
+from nemo_ckpt_fix.storage import locate
 from nemo_ckpt_fix.storage.verify import verify
 from rig import damage, faults, launch, mcore
 from rig.training import Job, train
@@ -33,8 +34,8 @@ def _whole(run):
     steps = []
     for each in _runs(run):
         text = [found for found in trackers.read(locate(each)) if found.path.name == trackers.TEXT]
-        steps += runs.up_to(locate(each), trackers.pointer(text)) if text else []
-    good = [s for s in steps if runs.examine(s, lambda path, _: verify(path), False).ok]
+        steps += frameworks.up_to(locate(each), trackers.pointer(text)) if text else []
+    good = [s for s in steps if judge.examine(s, lambda path, _: verify(path), False).ok]
     return sorted(good, reverse=True)
 
 

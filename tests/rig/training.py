@@ -19,10 +19,18 @@ def step_folder(run, step):
     return run / f"iter_{step:07d}"
 
 
-def train(run, *steps, **options):
+def train(run, *steps, resuming=False, **options):
     def on_rank(_):
         job = Job(run, **options)
+        if resuming:
+            job.load()
         for step in steps:
             job.save(step)
 
     values(launch(on_rank, hang_after=20))
+
+
+def move_back(run, step):
+    """As a person does it."""
+    (run / TRACKER).write_text(str(step))
+    (run / "latest_train_state.pt").unlink(missing_ok=True)

@@ -11,7 +11,7 @@ from rig import ROOT
 
 LAYERS = (
     "cli", "testing", "fixes", "patching", "checkpoint", "dcp", "distributed", "transfer",
-    "storage", "format",
+    "runs", "storage", "format",
 )  # fmt: skip
 UPSTREAM = {"megatron", "apex", "nemo", "nvidia_resiliency_ext"}
 
@@ -35,7 +35,7 @@ def imported_by(layer):
 def test_a_layer_imports_none_above_it(layer):
     forbidden = set(LAYERS[: LAYERS.index(layer)])
     forbidden |= UPSTREAM if "fixes" in forbidden else set()
-    forbidden |= {"torch"} if layer in ("patching", "storage", "format") else set()
+    forbidden |= {"torch"} if layer in ("patching", "runs", "storage", "format") else set()
     forbidden |= {"transfer", "storage", "format"} if layer == "distributed" else set()
     assert imported_by(layer) and not imported_by(layer) & forbidden
 

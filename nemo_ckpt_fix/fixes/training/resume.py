@@ -7,12 +7,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...checkpoint.resume import Resume, current
+import torch.distributed as dist
+
+from ...checkpoint.resume import NO_STEP, Resume, current
 from ...errors import CheckpointError
 from ...patching import gates
-from ...storage import trackers
+from ...runs import trackers
+from ...runs.trackers import Pointer
 from ...storage.paths import StoragePath
-from ...storage.trackers import Pointer
 from ..megatron import calls
 
 
@@ -88,6 +90,10 @@ def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -
     except SystemExit:  # From --exit-on-missing-checkpoint.
         resume.refuse_to_start_afresh()
         raise
+    except CheckpointError as error:
+        if not isinstance(error, dist.DistBackendError | TimeoutError):
+            resume.shared_error = error
+        raise
     finally:
         resume.collective = False
     if result[0] is None:
@@ -138,8 +144,9 @@ def resolve_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> A
 
 
 def non_persistent_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Return the non-persistent step that Bridge should load, skipping damaged ones."""
-    run, kind, *_ = gates.bind(wrapped, args, kwargs).arguments.values()
-    if kind != "global":
-        return wrapped(*args, **kwargs)
-    return _answer(run, lambda: (wrapped(*args, **kwargs), False))[0]
+    """Return the non-persistent step to load: none that is damaged, or not the one asked for."""
+    run, config, *_ = gates.bind(wrapped, args, kwargs).arguments.values()
+    if config == "global":  # Bridge gives only the kind, and does not ask read_metadata.
+        return _answer(run, lambda: (wrapped(*args, **kwargs), False))[0]
+    step, named = wrapped(*args, **kwargs), getattr(config, "ckpt_step", None)
+    return NO_STEP if named and step != named else step

@@ -9,16 +9,20 @@ from typing import Any
 
 import wrapt
 
-from ...checkpoint.resume import needed_for_a_restart
+from ...checkpoint.resume import known_damage
 from ...log import logger, rank
 from ...patching import gates
-from ...storage import locate, runs
+from ...runs import frameworks
+from ...runs.retention import needed_for_a_restart
+from ...runs.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
+from ...storage import locate
 from ...storage.local import LocalPath
-from ...storage.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ..megatron import calls
 
 #: Bridge writes its run config after the trackers, though it cannot resume without.
 _write_config: Callable[[str], object] | None = None
+#: The steps that the latest clean-up may delete. Judging the run again for each would be quadratic.
+_released: set[str] = set()
 
 
 def gate(module: ModuleType) -> None:
@@ -97,36 +101,41 @@ class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
         return target
 
     def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
-        step = runs.step_at(locate(path))
-        kept = _to_keep(step.path.parent) if step else set()
+        step = frameworks.step_at(locate(path))
+        is_released = os.path.abspath(path) in _released
+        _released.discard(os.path.abspath(path))
+        kept = _to_keep(step.path.parent) if step and not is_released else set()
         if kept is None or (step and step.number in kept):
             logger.warning("keeping %r, which a restart may need", str(path))
         else:
             self.__wrapped__.rmtree(path, *args, **kwargs)
 
 
-def _to_keep(run: Any) -> set[int] | None:
+def _to_keep(run: Any, count: int = 1) -> set[int] | None:
     """Return the steps to keep, or None for all of them if storage does not let us tell."""
     try:
         folder = calls.folder_of(run)
-        return needed_for_a_restart(folder) if folder.exists() else set()
+        return needed_for_a_restart(folder, known_damage, count) if folder.exists() else set()
     except (OSError, MemoryError) as error:
         logger.warning("deleting no step of %r, since it cannot be checked: %s", str(run), error)
         return None
 
 
 def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Make Bridge's clean-up, which keeps the highest numbers, keep enough of them.
-
-    It may delete through multi-storage-client, and so not through Shutil.
-    """
+    """Make a clean-up that keeps the highest numbers keep as many steps that are whole."""
+    if rank() != 0:
+        return wrapped(*args, **kwargs)
     call = gates.bind(wrapped, args, kwargs)
     run, limit = call.arguments["save_dir"], call.arguments.get("max_iteration")
-    kept = _to_keep(run) if rank() == 0 else set()
-    if kept is None:
+    count = call.arguments["leave_ckpt_num"]
+    if (kept := _to_keep(run, count)) is None:
         return None
-    if kept:
-        numbers = [step.number for step in runs.steps(calls.folder_of(run))]
-        newer = [each for each in numbers if min(kept) <= each and (limit is None or each <= limit)]
-        call.arguments["leave_ckpt_num"] = max(call.arguments["leave_ckpt_num"], len(newer))
+    _released.clear()
+    if kept and count > 0:
+        steps = frameworks.steps(calls.folder_of(run))
+        older = [step for step in steps if step.number < min(kept)]
+        newer = [step for step in steps if step.number >= min(kept)]
+        counted = [step for step in newer if limit is None or step.number <= limit]
+        call.arguments["leave_ckpt_num"] = max(count, len(counted))
+        _released.update(os.path.abspath(step.path.path) for step in older)
     return wrapped(*call.args, **call.kwargs)

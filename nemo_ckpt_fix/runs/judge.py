@@ -1,123 +1,25 @@
-"""A run: a directory of steps, and a pointer to the newest. The one description of each layout."""
+"""What can be known against one step of a run."""
 
 import functools
 import os
-import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from pathlib import PurePosixPath
-from typing import NamedTuple
 
 from ..errors import Unknown
 from ..format import layout, parser
 from ..format.layout import INDEX, MARKER
-from . import notes, small_files, trackers, verify
-from .paths import StoragePath
-from .report import MISSING, Problem, Report, check_twice
-from .trackers import RUN_CONFIG, TRAIN_STATE, Pointer
+from ..storage import small_files, verify
+from ..storage.paths import StoragePath
+from ..storage.report import MISSING, Problem, Report, check_twice
+from . import notes, trackers
+from .frameworks import MAX_DEPTH, MEGATRON, Step, steps, unfinished_mark, weights
+from .trackers import RUN_CONFIG, TRAIN_STATE
 
+#: Checks one checkpoint, and is told whether to skip the tensors' data.
+Check = Callable[[StoragePath, bool], Report]
 
-class Framework(NamedTuple):
-    #: A step's name, with its number as the first group.
-    pattern: str
-    #: What a resume needs besides, if the run saves it at all.
-    parts: tuple[str, ...]
-    #: "tracker", "last" (the newest finished NAME-last), or "" for the highest step.
-    pointer: str
-
-
-MEGATRON = Framework(r"iter_(\d+)|release", (TRAIN_STATE, RUN_CONFIG), "tracker")
-VERL = Framework(r"global_step_(\d+)", ("actor", "critic", "data.pt"), "tracker")
-NEMO_RL = Framework(r"step_(\d+)", ("policy", "training_info.json", "train_dataloader.pt"), "")
-NEMO = Framework(r"(?:.*step=(\d+).*|(?:.*-)?last)", ("weights", "context"), "last")
-#: Megatron-Bridge's is Megatron-LM's.
-FRAMEWORKS = MEGATRON, VERL, NEMO_RL, NEMO
-
-#: NeMo-RL's is the deepest: STEP/policy/weights/iter_0000000.
-_MAX_DEPTH = 4
 _HOLD_WEIGHTS = {"actor", "critic", "policy", "weights"}
-
-
-class Step(NamedTuple):
-    number: int
-    path: StoragePath
-    framework: Framework
-
-    @property
-    def pointer(self) -> Pointer:
-        return Pointer(self.number, release=self.path.name == trackers.RELEASE)
-
-
-def step_at(path: StoragePath) -> Step | None:
-    for framework in FRAMEWORKS:
-        if found := re.fullmatch(framework.pattern, path.name):
-            return Step(int(found[1] or 0), path, framework)
-    return None
-
-
-def steps(run: StoragePath) -> list[Step]:
-    """The newest first. By number, since a copy changes every time stamp."""
-    named = (step_at(run / name) for name in run.listdir())
-    # A link that leads nowhere is a step on storage that is not mounted.
-    found = [step for step in named if step and not _is_file(step.path)]
-    return sorted(found, key=_age, reverse=True)
-
-
-def _is_file(path: StoragePath) -> bool:
-    return (found := path.find()) is not None and not found.is_dir
-
-
-def _changed_at(step: Step) -> int:
-    return found.mtime_ns if (found := step.path.find()) else 0
-
-
-def _age(step: Step) -> tuple[int, bool, int]:
-    return step.number, step.path.name.endswith("last"), _changed_at(step)
-
-
-def up_to(run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON) -> list[Step]:
-    """List the steps from the pointer backwards.
-
-    A release is where a run began, so going back to it would be starting afresh.
-    """
-    found = [step for step in steps(run) if step.framework == framework]
-    trained = [step for step in found if step.path.name != trackers.RELEASE]
-    if pointer is None:
-        return trained or found
-    if pointer.release:
-        return [step for step in found if step not in trained]
-    return [step for step in trained if step.number <= pointer.step]
-
-
-def named_by(
-    run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON
-) -> Step | None:
-    """Find the very step that a pointer names."""
-    if pointer is None:
-        return None
-    found = up_to(run, pointer, framework)
-    return next((step for step in found if pointer.release or step.number == pointer.step), None)
-
-
-def candidates(run: StoragePath) -> list[Step]:
-    """From the run's pointer backwards: a person may have moved it back on purpose."""
-    found = steps(run)
-    framework = min((step.framework for step in found), key=FRAMEWORKS.index, default=MEGATRON)
-    if framework.pointer == "tracker":
-        return up_to(run, trackers.pointer(trackers.read(run)), framework)
-    last = [step for step in found if framework.pointer and step.path.name.endswith("last")]
-    newest = max(last, key=_changed_at, default=None)
-    found = up_to(run, Pointer(newest.number) if newest and newest.number else None, framework)
-    return sorted(found, key=lambda step: step != newest)
-
-
-def unfinished_mark(step: StoragePath) -> StoragePath:
-    return step.parent / f"{step.name.removesuffix('.ckpt')}-unfinished"
-
-
-def weights(step: StoragePath) -> StoragePath:
-    """NeMo 2 keeps the checkpoint one level down."""
-    return step / "weights" if (step / "weights").is_dir() else step
 
 
 def missing_parts(step: Step, *, in_place_of_another: bool = False) -> list[str]:
@@ -218,18 +120,7 @@ def checkpoints(folder: StoragePath, depth: int, seen: set[StoragePath]) -> Iter
                 yield from checkpoints(folder / name, depth - 1, seen)
 
 
-def step_of(checkpoint: StoragePath) -> Step | None:
-    """The outermost, since NeMo-RL has a step of Megatron's inside each of its own."""
-    paths = [checkpoint.absolute()]
-    while len(paths) < _MAX_DEPTH:
-        paths.append(paths[-1].parent)
-    found = [step for step in map(step_at, paths) if step]
-    inner = found[0] if found else None
-    nested = inner and inner.number == 0 and inner.framework == MEGATRON and len(found) > 1
-    return found[1] if nested and found[1].framework == NEMO_RL else inner
-
-
-def _files(folder: StoragePath, depth: int = _MAX_DEPTH) -> Iterator[PurePosixPath]:
+def _files(folder: StoragePath, depth: int = MAX_DEPTH) -> Iterator[PurePosixPath]:
     """List the files under a folder. Stages and temporary files are hidden, and do not count."""
     for name in folder.listdir():
         found = None if name.startswith(".") else (folder / name).find()
@@ -258,11 +149,13 @@ def check_mark(step: StoragePath, report: Report) -> None:
         report.add_damage(mark.name, None, f"NeMo will not resume while this marker exists{whole}")
 
 
-def examine(step: Step, check: Callable[[StoragePath, bool], Report], quick: bool) -> Report:
+def examine(step: Step, check: Check, quick: bool) -> Report:
     """A step by all its parts."""
-    whole, found = Report(step.path), list(checkpoints(step.path, _MAX_DEPTH, set()))
+    whole, found = Report(step.path), list(checkpoints(step.path, MAX_DEPTH, set()))
     for report in (check(path, quick) for path in found):
         whole.merge(report, os.path.relpath(report.path.path, step.path.path))
+    if noted := notes.read(weights(step.path)):
+        whole.add_damage(*noted)
     other_parts(step, whole, quick)
     small = {*step.framework.parts, "context", "tokenizer"}
     rest = [

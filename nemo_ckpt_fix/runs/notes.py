@@ -4,8 +4,8 @@ import json
 from contextlib import suppress
 
 from ..format.layout import INDEX, MARKER, NOTE
-from .paths import StoragePath
-from .report import Problem
+from ..storage.paths import StoragePath
+from ..storage.report import Problem
 
 VERSION = 1
 _MAX_BYTES = 1 << 16

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..errors import Damage, Unknown
 from ..format import parser
-from .paths import StoragePath
+from ..storage.paths import StoragePath
 
 TEXT = "latest_checkpointed_iteration.txt"
 #: A copy of the step's own TRAIN_STATE.

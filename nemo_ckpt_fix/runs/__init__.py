@@ -1,0 +1,1 @@
+"""Runs: the frameworks' layouts, judging a step, choosing one, and retention. Imports no torch."""

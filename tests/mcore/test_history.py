@@ -1,0 +1,182 @@
+"""Runs that people have moved back or copied, and that other jobs change meanwhile."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from rig import command, damage, faults, launch, run, values
+from rig.mcore import MSC, needs_msc, on_stock
+from rig.processes import another_job
+from rig.training import TRACKER, Job, checkpointing, move_back, step_folder, train
+
+
+def load(folder, *flags):
+    return run(lambda _: Job(folder, *flags).load())
+
+
+def load_on_stock(folder, *flags):
+    return [each.value for each in on_stock(lambda _: Job(folder, *flags).load(), hang_after=5)]
+
+
+def by_the_commands(folder):
+    (found,) = json.loads(command("verify", "--json", folder).stdout)["paths"]
+    return command("resume", folder).stdout.strip(), found["resume_from"]
+
+
+def steps_in(folder):
+    return sorted(int(each.name[5:]) for each in folder.glob("iter_*"))
+
+
+def clean_up(folder, **options):
+    return lambda _: checkpointing.cleanup_old_non_persistent_checkpoint(folder, **options)
+
+
+@pytest.fixture(scope="module")
+def moved_back(tmp_path_factory):
+    """10, then the abandoned 15 and 23 by a later job; back to 10, then 20 and 30."""
+    train(folder := tmp_path_factory.mktemp("moved"), 10)
+    train(folder, 15, 23, resuming=True)
+    move_back(folder, 10)
+    train(folder, 20, 30, resuming=True)
+    return folder
+
+
+@pytest.fixture
+def folder(moved_back, tmp_path):
+    return shutil.copytree(moved_back, tmp_path / "run")
+
+
+@pytest.mark.parametrize("file", ["__1_0.distcp", ".metadata"])
+def test_a_fallback_never_lands_on_an_abandoned_step(folder, file):
+    damage.cut_file(step_folder(folder, 30) / file)
+    assert 20 not in load_on_stock(folder)
+    assert load(folder) == [20, 20]
+    assert by_the_commands(folder) == (str(step_folder(folder, 20)),) * 2
+    damage.zero(step_folder(folder, 20), "b")
+    assert load(folder) == [10, 10]
+
+
+def test_steps_before_one_that_stock_saved_are_still_ancestors(tmp_path):
+    def on_stock_saves(_):
+        job = Job(tmp_path)
+        job.load()
+        job.save(20)
+
+    train(tmp_path, 10)
+    values(on_stock(on_stock_saves, hang_after=20))
+    train(tmp_path, 30, resuming=True)
+    for step in (20, 30):
+        damage.cut(step_folder(tmp_path, step))
+    assert load(tmp_path) == [10, 10]
+
+
+def test_clean_up_does_not_count_on_an_abandoned_or_a_damaged_step(folder, tmp_path):
+    damage.cut(step_folder(folder, 30))
+    stock = shutil.copytree(folder, tmp_path / "stock")
+    values(on_stock(clean_up(stock, leave_ckpt_num=2), world=1))
+    run(clean_up(folder, leave_ckpt_num=2), world=1)
+    assert steps_in(stock) == [23, 30] and {10, 20} <= set(steps_in(folder))
+    assert load(folder) == [20, 20]
+
+
+def test_clean_up_looks_at_each_step_only_a_few_times(tmp_path):
+    train(tmp_path, 1000)
+    for step in range(1, 200):
+        step_folder(tmp_path, step).mkdir()
+
+    def count(rank):
+        stat, looks = os.stat, faults.Counter()
+        os.stat = lambda *args, **kwargs: (looks.add(), stat(*args, **kwargs))[1]
+        clean_up(tmp_path)(rank)
+        return looks.value
+
+    assert run(count, world=1)[0] < 200 * 20
+    assert (steps_in(tmp_path), load(tmp_path)) == ([1000], [1000] * 2)
+
+
+@pytest.mark.parametrize("moment", ["steps", "load"])
+def test_the_trainer_moves_on_and_deletes_the_step_that_another_job_is_loading(tmp_path, moment):
+    train(tmp_path, 10, 20)
+    is_loading, has_moved_on = faults.Counter(), faults.Counter()
+
+    def trainer(rank):
+        job = Job(tmp_path)
+        job.load()
+        faults.wait_for(lambda: is_loading.value)
+        job.save(30)
+        if rank == 0:
+            damage.shard(step_folder(tmp_path, 20)).unlink()  # Its clean-up has begun.
+            has_moved_on.add()
+
+    def second_job(rank):
+        def pause(_, name):
+            if name == moment and not has_moved_on.value:
+                is_loading.add()
+                faults.wait_for(lambda: has_moved_on.value)
+
+        job = Job(tmp_path)
+        faults.on_collectives(pause)
+        return job.load()
+
+    with another_job(trainer):
+        outcomes = launch(second_job)
+    assert values(outcomes) == [30, 30] and "RESUMING" not in outcomes[0].log
+
+
+def test_the_step_that_the_user_names_beats_a_newer_non_persistent_one(tmp_path):
+    flags = "--non-persistent-ckpt-type", "global"
+
+    def save(_):
+        job = Job(tmp_path, *flags)
+        job.save(10)
+        job.save(15, non_persistent_ckpt=True)
+
+    run(save)
+    assert load_on_stock(tmp_path, *flags, "--ckpt-step", 10) == [15, 15]
+    assert load(tmp_path, *flags, "--ckpt-step", 10) == [10, 10]
+    assert load(tmp_path, *flags, "--ckpt-step", 15) == [15, 15]
+
+
+def test_damage_that_megatrons_own_hashes_find_first(tmp_path):
+    if not hasattr(checkpointing.dist_checkpointing.serialization, "save_integrity_manifest"):
+        pytest.skip("a later feature")
+
+    def save(_):
+        job = Job(tmp_path, "--verify-integrity")
+        job.save(10)
+        job.save(20)
+
+    run(save)
+    damage.zero(step_folder(tmp_path, 20), "b")
+    assert 10 not in load_on_stock(tmp_path, "--verify-integrity")
+    assert load(tmp_path, "--verify-integrity") == [10, 10]
+
+
+@needs_msc
+def test_a_missing_shard_with_multi_storage_client_on(folder):
+    def resume(_):
+        job = Job(folder)
+        MSC.enable()
+        return job.load()
+
+    damage.shard(step_folder(folder, 30)).unlink()
+    assert 20 not in [each.value for each in on_stock(resume, hang_after=5)]
+    assert run(resume) == [20, 20]
+
+
+def test_a_run_config_that_is_empty_and_not_needed(folder):
+    (step_folder(folder, 30) / "run_config.yaml").write_text("")
+    assert load_on_stock(folder) == load(folder) == [30, 30]
+
+
+def test_verify_says_when_the_pointer_leads_nowhere(folder):
+    assert "would resume from" in command("verify", folder).stdout
+    move_back(folder, 25)
+    done = command("verify", folder)
+    assert done.returncode == 1 and "step 25 is not there" in done.stdout
+    assert "by 2 ranks" in done.stdout
+    (folder / TRACKER).write_text("the one before last")
+    done = command("verify", folder)
+    assert done.returncode == 1 and TRACKER in done.stdout
