@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from .. import log, metrics, settings
@@ -43,6 +44,8 @@ T = TypeVar("T")
 
 #: Checkpoints whose damage is to be noted, for their framework's next start.
 watched: set[StoragePath] = set()
+#: By temporary folder, the archive that was unpacked there.
+unpacked: dict[str, str] = {}
 _current: ContextVar["Load | None"] = ContextVar("load", default=None)
 
 
@@ -81,6 +84,11 @@ class Load:
     _readers: dict[StoragePath, CheckedReader] = field(default_factory=dict)
     _damage: Finding | None = None
     _has_checked_common: bool = False
+
+    def __post_init__(self) -> None:
+        for folder, archive in unpacked.items():
+            if Path(self.folder.path).is_relative_to(folder):
+                self.path = archive + self.folder.path.removeprefix(folder)
 
     def run(
         self, read: Callable[[Attempt | None], T], group: Any = ALONE, *, is_whole: bool = True,

@@ -41,9 +41,11 @@ def known_damage(step: StoragePath) -> Problem | None:
 
 def report_fallback(skipped: Sequence[tuple[Step, Problem]], chosen: int, where: object) -> None:
     lost = max(step.number for step, _ in skipped) - chosen
+    unit = skipped[0][0].unit.upper()
     if log.rank() == 0:
         log.logger.error(
-            "RESUMING FROM STEP %d, AND LOSING %d STEPS. Skipped as damaged: %s", chosen, lost,
+            "RESUMING FROM %s %d, AND LOSING %d %sS. Skipped as damaged: %s",
+            unit, chosen, lost, unit,
             "; ".join(f"{str(step.path)!r} ({problem})" for step, problem in skipped),
         )  # fmt: skip
     listed = [{"path": str(step.path), "problem": str(problem)} for step, problem in skipped]

@@ -20,7 +20,7 @@ from ..storage.verify import verify
 
 #: NeMo's deepest is RUN/VERSION/checkpoints/NAME/weights.
 _MAX_DEPTH = 5
-_STEP = re.compile(r"(?:iter_|step[=_])(\d+)")
+_STEP = re.compile(r"(?:iter_|step[=_]|consumed_samples=)(\d+)")
 _SHOWN_PROBLEMS = 10
 _LABELS = {"whole": "ok", "damaged": "BAD", "unknown": "UNKNOWN"}
 
@@ -150,10 +150,23 @@ def _resume_point(
     return (str(step.path), None) if step else (None, remark)
 
 
+def _examine_nemo_file(
+    given: str, file: StoragePath, options: argparse.Namespace
+) -> dict[str, Any]:
+    report = judge.examine_nemo_file(file, check, options.quick)
+    if not options.json:
+        _show(report, options.quick)
+    unused = dict.fromkeys(("error", "resume_from", "resume_error"))
+    found = {"newest_good": _good([report]), "checkpoints": [_as_json(report)]}
+    return {"path": given, "ok": report.ok, **unused, **found}
+
+
 def _examine(given: str, options: argparse.Namespace) -> dict[str, Any]:
     error, root, found = None, locate(given), []
     try:
         root = path_of(given)
+        if root.name.endswith(".nemo") and not root.stat().is_dir:
+            return _examine_nemo_file(given, root, options)
         found = sorted(judge.checkpoints(root, _MAX_DEPTH, set()), key=_age)
     except OSError as problem:
         error = f"{problem.strerror}: {problem.filename}" if problem.filename else str(problem)

@@ -180,6 +180,13 @@ PATCHES = (
     Patch(RESUME, "nemo.lightning.resume", f"{_TRAINING}.nemo", "gate", {
         "AutoResume._find_trainer_ckpt_path?": "find_trainer_ckpt_path",
     }),
+    Patch(RESUME, "nemo.utils.exp_manager", f"{_TRAINING}.nemo", "manager_gate", {
+        "check_resume": "check_resume",
+    }),
+    Patch(RESUME, "nemo.core.connectors.save_restore_connector", f"{_TRAINING}.nemo_file", "gate", {
+        "SaveRestoreConnector._make_nemo_file_from_folder": "make_nemo_file",
+        "SaveRestoreConnector._unpack_nemo_file": "unpack_nemo_file",
+    }),
     Patch(GUARD, "torch.distributed.distributed_c10d", _GUARD_ADAPTER, "gate", {
         f"ProcessGroup.{name}?": "guard" for name in _COLLECTIVES
     }),

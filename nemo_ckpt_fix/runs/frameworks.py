@@ -9,7 +9,7 @@ from .trackers import RUN_CONFIG, TEXT, TRAIN_STATE, Pointer
 
 
 class Framework(NamedTuple):
-    #: A step's name, with its number as the first group.
+    #: A step's name, with its number as a group.
     pattern: str
     #: What a resume needs besides, if the run saves it at all.
     parts: tuple[str, ...]
@@ -20,9 +20,11 @@ class Framework(NamedTuple):
 MEGATRON = Framework(r"iter_(\d+)|release", (TRAIN_STATE, RUN_CONFIG), "tracker")
 VERL = Framework(r"global_step_(\d+)", ("actor", "critic", "data.pt"), "tracker")
 NEMO_RL = Framework(r"step_(\d+)", ("policy", "training_info.json", "train_dataloader.pt"), "")
-#: A twin whose name ends in -EMA holds averaged weights, and is no step.
+#: Its default names count samples. A twin whose name ends in -EMA holds averaged weights.
 NEMO = Framework(
-    r"(?!.*-EMA(?:\.ckpt)?$)(?:.*step=(\d+).*|(?:.*-)?last)", ("weights", "context"), "last"
+    r"(?!.*-EMA(?:\.ckpt)?$)(?:.*step=(\d+).*|.*consumed_samples=(\d+).*|(?:.*-)?last)",
+    ("weights", "context"),
+    "last",
 )
 #: Megatron-Bridge's is Megatron-LM's.
 FRAMEWORKS = MEGATRON, VERL, NEMO_RL, NEMO
@@ -37,6 +39,12 @@ class Step(NamedTuple):
     framework: Framework
 
     @property
+    def unit(self) -> str:
+        """What its number counts."""
+        by_samples = "consumed_samples=" in self.path.name and "step=" not in self.path.name
+        return "sample" if by_samples else "step"
+
+    @property
     def pointer(self) -> Pointer:
         return Pointer(self.number, release=self.path.name == trackers.RELEASE)
 
@@ -44,7 +52,7 @@ class Step(NamedTuple):
 def step_at(path: StoragePath) -> Step | None:
     for framework in FRAMEWORKS:
         if found := re.fullmatch(framework.pattern, path.name):
-            return Step(int(found[1] or 0), path, framework)
+            return Step(int(found[found.lastindex] if found.lastindex else 0), path, framework)
     return None
 
 

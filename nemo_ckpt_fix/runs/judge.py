@@ -10,6 +10,7 @@ from ..errors import Unknown
 from ..format import layout, parser
 from ..format.layout import INDEX, MARKER
 from ..storage import small_files, verify
+from ..storage.archive import ArchivePath
 from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Problem, Report, check_twice
 from . import notes, trackers
@@ -19,6 +20,7 @@ from .trackers import RUN_CONFIG, TRAIN_STATE
 #: Checks one checkpoint, and is told whether to skip the tensors' data.
 Check = Callable[[StoragePath, bool], Report]
 
+_BY_TORCH = (".pt", ".ckpt")
 _HOLD_WEIGHTS = {"actor", "critic", "policy", "weights"}
 
 
@@ -78,9 +80,9 @@ def check_step(step: Step, needed: Collection[str] = ()) -> Problem | None:
 def _check_file(report: Report, name: str, quick: bool = False) -> None:
     with report.checking(name):
         source = (report.path / name).source()
-        if not source.read(0, 16).strip(b"\0") and not name.endswith(".pt"):
+        if not source.read(0, 16).strip(b"\0") and not name.endswith(_BY_TORCH):
             report.add_damage(name, None, "is empty or zeroed")
-        elif name.endswith(".pt"):
+        elif name.endswith(_BY_TORCH):
             with suppress(Unknown):  # Not every .pt file is torch.save's.
                 parser.check_record(source, 0, source.size, skip_data=quick)
 
@@ -170,4 +172,25 @@ def examine(step: Step, check: Check, quick: bool) -> Report:
             whole.error = Unknown(problem)
         else:
             whole.add_damage("", None, problem)
+    return whole
+
+
+def examine_nemo_file(file: StoragePath, check: Check, quick: bool) -> Report:
+    """Check the weights inside a .nemo file, without unpacking it."""
+    whole = Report(file)
+    with whole.checking(""):
+        inside = ArchivePath.root_of(file)
+        found = list(checkpoints(inside, MAX_DEPTH, set()))
+        for report in (check(path, quick) for path in found):
+            whole.merge(report, os.path.relpath(report.path.path, file.path))
+            whole.records += report.records
+            whole.bytes += report.bytes
+            whole.seal = report.seal
+        by_torch = [str(name) for name in _files(inside) if name.suffix == ".ckpt"]
+        for name in by_torch:
+            whole.merge(check_twice(inside, functools.partial(_check_file, name=name, quick=quick)))
+            whole.records += 1
+            whole.bytes += (inside / name).stat().size
+        if not found and not by_torch:
+            raise Unknown("it holds no weights in a format that can be checked")
     return whole

@@ -1,11 +1,11 @@
 """A note, inside a checkpoint, that a load has proved it damaged. For the next start to read."""
 
 import json
-from contextlib import suppress
 
 from ..format.layout import INDEX, MARKER, NOTE
+from ..storage import verify
 from ..storage.paths import StoragePath
-from ..storage.report import Problem
+from ..storage.report import Problem, check_twice
 
 VERSION = 1
 _MAX_BYTES = 1 << 16
@@ -23,10 +23,24 @@ def write(folder: StoragePath, problem: Problem) -> None:
 
 
 def read(folder: StoragePath) -> Problem | None:
-    """A note that is stale, garbled or of another version does not count: the load decides."""
-    with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+    """A note that is garbled or of another version does not count: the load decides."""
+    try:
         note = json.loads((folder / NOTE).source().read(0, _MAX_BYTES))
         problem = Problem(note["file"], note["tensor"], note["message"])
-        if note["version"] == VERSION and note["files"] == identities(folder, problem):
+        if note["version"] != VERSION:
+            return None
+        if note["files"] == identities(folder, problem):
             return problem
-    return None
+    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    # A repair looks just like a change of group, or a copy.
+    return problem if _is_still_damaged(folder, problem.file) else None
+
+
+def _is_still_damaged(folder: StoragePath, name: str) -> bool:
+    report, files = verify.check_sizes(folder)
+    if report.damage and report.damage.file == name:
+        return True
+    if records := list(files.get(name, ())):
+        return bool(check_twice(folder, lambda part: verify.check_records(part, records)).damage)
+    return False

@@ -98,10 +98,10 @@ class LocalPath(StoragePath):
     def put(self, data: bytes) -> None:
         self.replace(lambda path: Path(path).write_bytes(data))
 
-    def replace(self, make: Callable[[str], object]) -> None:
+    def replace(self, make: Callable[[str], object], suffix: str = "") -> None:
         """Have `make` write this file under another name, so that it appears whole."""
         target = self.resolve()
-        draft = target.parent / f".{uuid.uuid4().hex[:8]}.{target.name}"
+        draft = target.parent / f".{uuid.uuid4().hex[:8]}.{target.name}{suffix}"
 
         def once() -> None:
             make(draft.path)

@@ -1,5 +1,6 @@
-"""NeMo's own AutoResume, when the -last checkpoint is damaged."""
+"""NeMo's own AutoResume and exp_manager, when the -last checkpoint is damaged."""
 
+import os
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from nemo_ckpt_fix.format.layout import NOTE
 from rig import damage, launch, run, values
 from rig.mcore import on_stock
-from rig.real_nemo import fit, step_in, weights_in
+from rig.real_nemo import APIS, fit, step_in, weights_in
 
 
 @pytest.fixture(scope="module")
@@ -22,15 +23,13 @@ def folder(saved, tmp_path):
     return shutil.copytree(saved, tmp_path / "run")
 
 
-def resume(folder, steps):
+def resume(folder, steps, api="nemo2", **more):
     """The first step that it trains, and whether its weights are right at the end."""
 
     def on_rank(rank):
         seen = []
-        options = {"async_save": False, "resume": "auto"}
-        model = fit(
-            folder, "nemo2", steps, each_step=lambda t: seen.append(t.global_step), **options
-        )
+        options = {"async_save": False, "resume": "auto", **more}
+        model = fit(folder, api, steps, each_step=lambda t: seen.append(t.global_step), **options)
         return seen[0], bool(model.shard.eq(steps * (1 + rank)).all())
 
     return on_rank
@@ -58,3 +57,22 @@ def test_a_note_stops_counting_once_the_checkpoint_is_repaired(folder, saved):
     shutil.copy2(saved / last.relative_to(folder) / file, last)
     outcomes = launch(resume(folder, 4))
     assert values(outcomes) == [(4, True)] * 2 and "RESUMING" not in outcomes[0].log
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_default_names_with_averaged_twins_after_a_change_of_group(tmp_path, api):
+    names = {"filename": "m--{loss:.0f}-{epoch}-{consumed_samples}", "save_top_k": 3}
+    (folder := tmp_path / "run").mkdir()
+    run(lambda _: fit(folder, api, 3, async_save=False, **names) and None)
+    (last,) = folder.glob("checkpoints/*-last")
+    shutil.copytree(last, f"{last}-EMA")
+    shutil.rmtree(str(last).removesuffix("-last"))
+    damage.zero(weights_in(last), "shard")
+    stock = shutil.copytree(folder, tmp_path / "stock")
+    assert values(on_stock(resume(stock, 4, api, **names), hang_after=20))[1] == (4, False)
+    assert all("wrong CRC" in each.value for each in launch(resume(folder, 4, api, **names)))
+    for path in folder.rglob("*"):
+        os.chown(path, -1, os.getgid())  # As Kubernetes does at each mount.
+    outcomes = launch(resume(folder, 4, api, **names))
+    assert values(outcomes) == [(3, True)] * 2
+    assert "RESUMING FROM SAMPLE 16, AND LOSING 8 SAMPLES" in outcomes[0].log

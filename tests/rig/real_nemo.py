@@ -38,6 +38,7 @@ class Model(pl.LightningModule):
     def training_step(self, batch, _):
         self.shard += 1 + self.global_rank
         self.log("loss", 1000.0 - self.global_step)
+        self.log("consumed_samples", 8.0 * (self.global_step + 1))
         return self.weight.sum()
 
     def configure_optimizers(self):
@@ -140,7 +141,11 @@ def fit(
         enable_progress_bar=False, enable_model_summary=False, use_distributed_sampler=False,
     )  # fmt: skip
     model = Model()
-    if resume == "auto":
+    if resume == "auto" and api == "nemo1":
+        manager = importlib.import_module("nemo.utils.exp_manager")
+        manager.check_resume(trainer, folder, resume_if_exists=True)
+        resume = trainer.ckpt_path
+    elif resume == "auto":
         auto_resume = importlib.import_module("nemo.lightning.resume").AutoResume
         auto_resume(resume_if_exists=True, resume_ignore_no_checkpoint=True).setup(trainer, model)
         resume = None

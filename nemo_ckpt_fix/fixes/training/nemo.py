@@ -1,4 +1,7 @@
-"""NeMo 2's AutoResume. It chooses before any rank has met another, so it goes by notes on disk."""
+"""NeMo 2's AutoResume and NeMo 1's exp_manager.
+
+They choose before any rank has met another, so they go by notes on disk.
+"""
 
 from pathlib import Path
 from types import ModuleType
@@ -17,9 +20,27 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(module), "AutoResume", module.__name__)
 
 
+def manager_gate(module: ModuleType) -> None:
+    gates.need_parameters(module.check_resume, "trainer resume_if_exists resume_from_checkpoint")
+
+
+def check_resume(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    given = gates.bind(wrapped, args, kwargs).arguments
+    trainer = given["trainer"]
+    named = getattr(trainer, "ckpt_path", None), str(given["resume_from_checkpoint"])
+    result = wrapped(*args, **kwargs)
+    if given["resume_if_exists"] and (found := getattr(trainer, "ckpt_path", None)) not in named:
+        trainer.ckpt_path = str(_unless_damaged(found))
+    return result
+
+
 def find_trainer_ckpt_path(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     """Only called for resume_if_exists, and never for a path that the user has named."""
-    found = wrapped(*args, **kwargs)
+    return _unless_damaged(wrapped(*args, **kwargs))
+
+
+def _unless_damaged(found: Any) -> Any:
+    """Return the checkpoint that NeMo has found, or else the newest whole one before it."""
     last = found and frameworks.step_at(locate(found))
     if not last or not last.path.is_dir() or not last.path.name.endswith("last"):
         return found
