@@ -85,7 +85,7 @@ PRODUCT = "tests/unit tests/adam tests/product"
 WITH_UNIT = "tests/unit tests/dcp tests/mcore tests/product/test_deadlines.py"
 #: What differs most between releases. CI has time for the whole suite on only one.
 OLDER = "async destinations mpi no_process"
-NEWER = "formats future local seal third_party values"
+NEWER = "formats future history local seal third_party values"
 SHORT = {
     "0.8": OLDER,
     "0.11": f"{OLDER} shutdown third_party",

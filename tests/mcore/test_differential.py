@@ -21,7 +21,9 @@ UNSEEN = (
     "An error is raised", "A save writes its data files",
     "The destination has been used before, or is a bucket", "A save or load succeeds",
     "`.metadata` and `common.pt`", "From 0.19, a `common.pt` lies in the directory",
-    "A checkpoint is damaged", "A job exits with a save in flight",
+    "A checkpoint is damaged",
+    "`--ckpt-step` names a step older than a non-persistent one",
+    "A job exits with a save in flight",
 )  # fmt: skip
 INTENDED = (OVERLAP, REPLACE, STRUCTURE, ONE_RANK, ARGUMENT, *UNSEEN)
 

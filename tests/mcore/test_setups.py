@@ -41,6 +41,7 @@ def test_agents_that_have_counted_different_numbers_of_restarts(tmp_path):
 
 def test_a_store_that_outlives_jobs_of_other_sizes_which_died_half_way(tmp_path):
     def job(rank, world, step, absent=()):
+        dist.barrier()  # A peer may still be connecting.
         dist.destroy_process_group()
         group_store = dist.FileStore(str(tmp_path / "store"), -1)
         # Only torch's own keys are new, as under torchrun.
