@@ -15,7 +15,6 @@ from ..storage.paths import Status, StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..transfer import buffers
 from . import diagnosis, resume
-from .lineage import HISTORY
 
 #: A step, or -1, and those of this rank's files that a load of it would read.
 Candidate = tuple[int, list[StoragePath]]
@@ -31,7 +30,6 @@ def is_rejected(file: StoragePath) -> bool:
 
 def refuse_if_damaged(file: StoragePath) -> None:
     """Check a file that is about to be read, unless newest_valid() just has."""
-    HISTORY.note_load(None)
     status = file.find()
     if status and _passed.get(file) != status and (problem := _damage_in(_check(file))):
         raise diagnosis.damaged(file.parent, problem)

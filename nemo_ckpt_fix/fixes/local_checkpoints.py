@@ -11,6 +11,7 @@ import torch
 import wrapt
 
 from ..checkpoint import local_load
+from ..checkpoint.lineage import HISTORY
 from ..checkpoint.local_save import LocalSave, sealing
 from ..checkpoint.save import write
 from ..dcp.common import overriding
@@ -134,6 +135,7 @@ def find_latest(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> int:
 
 
 def load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    HISTORY.note_load(None)
     strategy = manager.repl_strategy
     if strategy is None:  # Upstream makes no collective.
         return wrapped(*args, **kwargs)

@@ -56,25 +56,26 @@ def load_from_bytes(data):
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
-@pytest.mark.parametrize("persistent", [True, False])
-def test_a_damaged_local_checkpoint_is_passed_over_for_the_persistent_step(tmp_path, persistent):
+def with_local_checkpoints(folder):
+    """A job, and the options for its saves and loads."""
+    torch.storage._load_from_bytes = load_from_bytes
     managers = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers.local_manager"
     manager = importlib.import_module(managers).LocalCheckpointManager
-    flags = "--non-persistent-ckpt-type", "local", "--non-persistent-local-ckpt-dir", tmp_path / "l"
+    flags = "--non-persistent-ckpt-type", "local", "--non-persistent-local-ckpt-dir", folder / "l"
+    job = Job(folder, *flags, "--non-persistent-local-ckpt-algo", "atomic")
+    return job, {"checkpointing_context": {"local_checkpoint_manager": manager(folder / "l")}}
 
-    def start():
-        torch.storage._load_from_bytes = load_from_bytes
-        job = Job(tmp_path, *flags, "--non-persistent-local-ckpt-algo", "atomic")
-        return job, {"checkpointing_context": {"local_checkpoint_manager": manager(tmp_path / "l")}}
 
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_damaged_local_checkpoint_is_passed_over_for_the_persistent_step(tmp_path, persistent):
     def train(_):
-        job, options = start()
+        job, options = with_local_checkpoints(tmp_path)
         if persistent:
             job.save(10, **options)
         job.save(15, non_persistent_ckpt=True, **options)
 
     def resume(_):
-        job, options = start()
+        job, options = with_local_checkpoints(tmp_path)
         return job.load(**options)
 
     run(train)
@@ -86,6 +87,24 @@ def test_a_damaged_local_checkpoint_is_passed_over_for_the_persistent_step(tmp_p
         assert values(outcomes) == [10, 10] and "RESUMING FROM STEP 10," in outcomes[0].log
     else:
         assert all("will not start afresh" in each.value for each in outcomes)
+
+
+def test_a_run_that_resumed_from_a_local_checkpoint_still_has_its_ancestors(tmp_path):
+    def first(_):
+        job, options = with_local_checkpoints(tmp_path)
+        job.save(10, **options)
+        job.save(15, non_persistent_ckpt=True, **options)
+
+    def second(_):
+        job, options = with_local_checkpoints(tmp_path)
+        assert job.load(**options) == 15
+        job.save(20, **options)
+
+    run(first)
+    run(second)
+    damage.zero(step_folder(tmp_path, 20), "a")
+    assert "wrong" in values(on_stock(lambda _: Job(tmp_path).load(), hang_after=20))
+    assert run(lambda _: Job(tmp_path).load()) == [10, 10]
 
 
 @mcore.needs_msc
