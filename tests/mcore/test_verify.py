@@ -59,7 +59,7 @@ def test_a_whole_checkpoint_is_read_without_torch_and_left_as_it_was(path, reque
     verdict, ending = output(python(code, ROOT)).splitlines()
     assert (verdict.split("  (")[0], ending) == (f"ok   {path}", "0 False")
     sealed = request.node.callspec.params["written"] == "patched"
-    assert verdict.endswith(", sealed)" if sealed else ", not sealed)")
+    assert verdict.endswith(" by 2 ranks)" if sealed else ", not sealed)")
     assert {each: each.stat().st_mtime_ns for each in (path, *path.iterdir())} == before
 
 
