@@ -125,6 +125,8 @@ def _search(folder: StoragePath, attempt: Attempt) -> Finding | None:
             report = check_twice(folder, functools.partial(verify.check_records, batch=[record]))
             if report.damage:
                 return Finding(root.rank, report.damage, record, sealed.seal.id)
+            if report.error:  # Each further record would spend its retries too.
+                return None
     return None
 
 

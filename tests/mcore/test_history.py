@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from rig import command, damage, faults, launch, run, values
+from rig import caught, command, damage, faults, launch, run, values
 from rig.mcore import MSC, needs_msc, on_stock
 from rig.processes import another_job
 from rig.training import TRACKER, Job, checkpointing, move_back, step_folder, train
@@ -152,6 +152,23 @@ def test_damage_that_megatrons_own_hashes_find_first(tmp_path):
     damage.zero(step_folder(tmp_path, 20), "b")
     assert 10 not in load_on_stock(tmp_path, "--verify-integrity")
     assert load(tmp_path, "--verify-integrity") == [10, 10]
+
+
+def test_the_search_for_damage_ends_when_storage_fails(folder):
+    def resume(_):
+        job, read, failed = Job(folder), os.preadv, faults.Counter()
+
+        def failing(descriptor, *args):
+            if os.readlink(f"/proc/self/fd/{descriptor}").endswith(".distcp"):
+                failed.add()
+                raise faults.os_error("EIO")
+            return read(descriptor, *args)
+
+        os.preadv = failing
+        return "Input/output error" in str(caught(job.load)), failed.value
+
+    assert all(said and reads <= 2 for said, reads in run(resume, settings={"retries": 0}))
+    assert load(folder) == [30, 30]
 
 
 @needs_msc
