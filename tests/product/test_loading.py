@@ -156,7 +156,7 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     shims.import_megatron(), shims.without_gpu()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     save(model.state(7), {str(tmp_path)!r})
-    print(*(each.state for each in nemo_ckpt_fix.status().values()))
+    print(*(fix for fix, each in nemo_ckpt_fix.status().items() if each.state == "applied"))
     nemo_ckpt_fix.uninstall()
     print(hasattr(save, "__wrapped__"), model.loaded_step({str(tmp_path)!r}))
     """
@@ -164,10 +164,10 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     (active,) = [line for line in done.stderr.splitlines() if " active: " in line]
     assert ("apex_state_dict" in active) == bool(importlib.util.find_spec("apex"))
     assert all(fix in active for fix in ("dist_checkpointing", "reader", "filesystem_async"))
-    assert output(done).splitlines() == [
-        f"waiting {'applied ' * 4}waiting applied applied waiting disabled",
-        "False 7",
-    ]
+    applied, afterwards = output(done).splitlines()
+    # From 0.20 the async writer is nvidia-resiliency-ext's, which a sync save does not import.
+    always = {"dist_checkpointing", "reader", "plan_reuse", "dcp", "finish_at_exit"}
+    assert (set(applied.split()) - {"filesystem_async"}, afterwards) == (always, "False 7")
     assert (done.stderr.count(" active: "), done.stderr.count("saved '")) == (1, 1)
 
 
