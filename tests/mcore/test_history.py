@@ -5,6 +5,7 @@ import os
 import shutil
 
 import pytest
+import torch
 
 from rig import caught, command, damage, faults, launch, run, values
 from rig.mcore import MSC, needs_msc, on_stock
@@ -79,6 +80,16 @@ def test_clean_up_does_not_count_on_an_abandoned_or_a_damaged_step(folder, tmp_p
     run(clean_up(folder, leave_ckpt_num=2), world=1)
     assert steps_in(stock) == [23, 30] and {10, 20} <= set(steps_in(folder))
     assert load(folder) == [20, 20]
+
+
+def test_a_tracker_that_is_no_longer_written_does_not_stop_clean_up(folder):
+    state = folder / "latest_train_state.pt"
+    torch.save({"step": torch.tensor(10)}, state)
+    os.utime(state, (0, 0))
+    run(clean_up(folder), world=1)
+    assert steps_in(folder) == [10, 30]
+    state.unlink()
+    assert load(folder) == [30, 30]
 
 
 def test_clean_up_looks_at_each_step_only_a_few_times(tmp_path):

@@ -13,7 +13,7 @@ from ...checkpoint.resume import known_damage
 from ...log import logger, rank
 from ...patching import gates
 from ...runs import frameworks
-from ...runs.retention import needed_for_a_restart
+from ...runs.retention import Needed, needed_for_a_restart
 from ...runs.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ...storage import locate
 from ...storage.local import LocalPath
@@ -104,18 +104,23 @@ class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
         step = frameworks.step_at(locate(path))
         is_released = os.path.abspath(path) in _released
         _released.discard(os.path.abspath(path))
-        kept = _to_keep(step.path.parent) if step and not is_released else set()
-        if kept is None or (step and step.number in kept):
-            logger.warning("keeping %r, which a restart may need", str(path))
-        else:
-            self.__wrapped__.rmtree(path, *args, **kwargs)
+        if step and not is_released:
+            needed = _to_keep(step.path.parent)
+            if needed is None or needed.includes(step):
+                logger.warning("keeping %r, which a restart may need", str(path))
+                return
+        self.__wrapped__.rmtree(path, *args, **kwargs)
 
 
-def _to_keep(run: Any, count: int = 1) -> set[int] | None:
+def _to_keep(run: Any, count: int = 1) -> Needed | None:
     """Return the steps to keep, or None for all of them if storage does not let us tell."""
     try:
         folder = calls.folder_of(run)
-        return needed_for_a_restart(folder, known_damage, count) if folder.exists() else set()
+        return (
+            needed_for_a_restart(folder, known_damage, count)
+            if folder.exists()
+            else Needed(set(), set())
+        )
     except (OSError, MemoryError) as error:
         logger.warning("deleting no step of %r, since it cannot be checked: %s", str(run), error)
         return None
@@ -128,14 +133,16 @@ def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     call = gates.bind(wrapped, args, kwargs)
     run, limit = call.arguments["save_dir"], call.arguments.get("max_iteration")
     count = call.arguments["leave_ckpt_num"]
-    if (kept := _to_keep(run, count)) is None:
+    if (needed := _to_keep(run, count)) is None:
         return None
     _released.clear()
-    if kept and count > 0:
-        steps = frameworks.steps(calls.folder_of(run))
-        older = [step for step in steps if step.number < min(kept)]
-        newer = [step for step in steps if step.number >= min(kept)]
-        counted = [step for step in newer if limit is None or step.number <= limit]
+    folder = calls.folder_of(run)
+    steps = frameworks.steps(folder) if folder.exists() else []
+    _released.update(os.path.abspath(each.path.path) for each in steps if not needed.includes(each))
+    # A deletion through multi-storage-client does not pass Shutil, which spares single steps.
+    named = set() if isinstance(folder, LocalPath) else needed.named
+    if count > 0 and (kept := needed.recent | named):
+        newer = [step.number for step in steps if step.number >= min(kept)]
+        counted = [number for number in newer if limit is None or number <= limit]
         call.arguments["leave_ckpt_num"] = max(count, len(counted))
-        _released.update(os.path.abspath(step.path.path) for step in older)
     return wrapped(*call.args, **call.kwargs)
