@@ -21,8 +21,9 @@ def mount(tmp_path, start):
 
     def one(cache):
         bucket, point = folders(tmp_path, "bucket", f"mount{len(mounted)}")
+        # With no delay, rclone's upload races with a rename, and loses stock's index too.
         start(
-            "rclone", "mount", bucket, point, f"--vfs-cache-mode={cache}", "--vfs-write-back=0s",
+            "rclone", "mount", bucket, point, f"--vfs-cache-mode={cache}", "--vfs-write-back=3s",
             f"--cache-dir={point}.cache", "--config=/dev/null",
         )  # fmt: skip
         faults.wait_for(lambda: os.path.ismount(point))

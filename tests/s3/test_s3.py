@@ -53,8 +53,12 @@ def test_a_load_reads_only_the_ranges_that_it_needs(bucket):
 
 def test_damage_is_named_by_a_load_and_by_the_commands(bucket):
     second = "run/iter_0000002"
-    for step, name in enumerate((STEP, second), 1):
-        values(write(bucket, step, url=f"msc://store/{name}", size=2000))
+
+    def train(_):
+        for step, name in enumerate((STEP, second), 1):
+            save(state(step, size=2000), f"msc://store/{name}")
+
+    job(bucket, train, run)
     assert command("verify", "msc://store/run", **bucket.env).returncode == 0
     copy = bucket.download(second)
     name = damage.zero(copy, "w1")
