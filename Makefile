@@ -14,7 +14,7 @@ DEMO_STACK = 0.19
 SOAK_STACK ?= 0.16
 PROGRAMS ?= 100
 
-.PHONY: demo test unit explore differential lint soak restarts bench upstream matrix nemo platforms newest
+.PHONY: demo test unit explore differential lint soak restarts bench upstream matrix nemo frameworks platforms newest
 
 demo: $(BASE)
 	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
@@ -49,7 +49,7 @@ upstream: $(TOOLS)
 bench: $(TOOLS)
 	$(PY) benchmarks/run.py $(ARGS)
 
-matrix nemo platforms: $(TOOLS)
+matrix nemo frameworks platforms: $(TOOLS)
 	$(STACKS) $@ -- $(ARGS)
 
 newest:

@@ -42,9 +42,13 @@ def rank() -> int:
 
 def warn_once(text: str, *details: object) -> None:
     """Log a warning, unless the very same one has been given lately."""
-    _warn(text % details)
+    _log(logging.WARNING, text % details)
+
+
+def error_once(text: str, *details: object) -> None:
+    _log(logging.ERROR, text % details)
 
 
 @functools.lru_cache(maxsize=1024)
-def _warn(message: str) -> None:
-    logger.warning("%s", message)
+def _log(level: int, message: str) -> None:
+    logger.log(level, "%s", message)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from . import settings
 from .log import logger, rank, warn_once
 
-Kind = Literal["save", "save_failed", "load", "load_failed", "retry", "fallback"]
+Kind = Literal["save", "save_failed", "load", "load_failed", "retry", "fallback", "nan"]
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,14 @@ def publish(record: SaveRecord) -> None:
         )  # fmt: skip
     emit("save", **asdict(record))
     _call(_on_save, "on_save", record)
+
+
+def publish_nan(path: object, tensor: str | None) -> None:
+    if not tensor:
+        return
+    if rank() == 0:
+        logger.error("%r is saved, but THE PARAMETER %r HOLDS NaN", str(path), tensor)
+    emit("nan", path, tensor=tensor)
 
 
 def publish_load(record: LoadRecord) -> None:

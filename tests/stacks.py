@@ -40,9 +40,10 @@ NEMO_NEEDS = (
     " python-dateutil tensorstore zarr<3 transformers~=4.57.0 sentencepiece wget onnx pandas"
     " text-unidecode scikit-learn nemo_run==0.4.0"
 )
-SWIFT_NEEDS = (
-    "numpy transformers peft rich tensorboard modelscope dacite json_repair addict attrdict"
-    " binpacking datasets"
+BRIDGE_NEEDS = "numpy transformers peft hydra-core rich tensorboard pulp pydantic scipy"
+SWIFT_NEEDS = "modelscope dacite json_repair addict attrdict binpacking datasets"
+VERL_NEEDS = (
+    "ray tensordict codetiming orjson cloudpickle torchdata pillow cachetools uvicorn fastapi"
 )
 ONE_LOGGER = (
     "nv_one_logger_core nv_one_logger_training_telemetry"
@@ -59,7 +60,8 @@ BASES = {
     NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
     "s3": (None, "torch==2.13.0 numpy boto3 multi-storage-client"),
-    "swift": (None, f"torch==2.13.0 {SWIFT_NEEDS}"),
+    "bridge": (None, f"torch==2.13.0 {BRIDGE_NEEDS} multi-storage-client"),
+    "tuning": (None, f"torch==2.13.0 {BRIDGE_NEEDS} {SWIFT_NEEDS} {VERL_NEEDS}"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
 }
@@ -80,12 +82,13 @@ def nemo(release, mcore, base="nemo"):
 
 
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
+BRIDGE = "megatron-bridge==0.8.0", "nvidia-modelopt==0.49.0"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
 PRODUCT = "tests/unit tests/adam tests/product"
 WITH_UNIT = "tests/unit tests/dcp tests/mcore tests/product/test_deadlines.py"
 #: What differs most between releases. CI has time for the whole suite on only one.
 OLDER = "async destinations mpi no_process"
-NEWER = "formats future history local seal third_party values"
+NEWER = "formats future history local nan seal third_party values"
 SHORT = {
     "0.8": OLDER,
     "0.11": f"{OLDER} shutdown third_party",
@@ -120,7 +123,9 @@ STACKS = {
     "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
     "s3-0.16": Stack("0.16", "s3", (), "tests/s3", ("seaweedfs",)),
     "s3-0.21": Stack("0.21", "s3", (NVRX_7,), "tests/s3", ("seaweedfs",)),
-    "swift": Stack("0.16", "swift", ("ms-swift==4.6.0",), "tests/real_swift"),
+    "bridge": Stack("0.21", "bridge", (NVRX_7, *BRIDGE), "tests/real_bridge"),
+    "swift": Stack("0.16", "tuning", ("ms-swift==4.6.0",), "tests/real_swift"),
+    "verl": Stack("0.16", "tuning", ("verl==0.9.1",), "tests/real_rl"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
@@ -135,7 +140,8 @@ GROUPS = {
     "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short", "0.21-dcp"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     NEWEST: [NEWEST, "newest-product"],
-    "platforms": ["platforms", "s3-0.16", "s3-0.21", "swift"],
+    "platforms": ["platforms", "s3-0.16", "s3-0.21"],
+    "frameworks": ["bridge", "verl", "swift", "nemo2.2"],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }
 STACKS |= SHORTENED

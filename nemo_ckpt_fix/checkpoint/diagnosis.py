@@ -83,6 +83,14 @@ def explain(
     return combine(text, (found.rank,), [error])
 
 
+def damage_in(folder: StoragePath) -> Problem | None:
+    """Check all of a checkpoint without loading it, each rank its share. A collective."""
+    found, dissenter = LockStep(f"examining {str(folder)!r}").run(
+        lambda attempt: _examine(folder, Evidence(None, None, True), attempt)
+    )
+    return found.problem if found and dissenter is None else None
+
+
 def with_hint(error: BaseException, hints: Mapping[str, str]) -> BaseException:
     for words, meaning in hints.items():
         if re.search(words, str(error)):
@@ -113,20 +121,15 @@ def _examine(
 
 def _search(folder: StoragePath, attempt: Attempt) -> Finding | None:
     """Check the data files named after this rank: another tool's check may have failed first."""
-    root, sealed = attempt.root, Report(folder)
-    small_files.find_seal(sealed)
-    if sealed.seal is None:
-        return None
-    for name, file in sealed.seal.data_files.items():
-        if writer_of(name) % root.size != root.index:
-            continue
-        for offset, length, crc in file.spans():
-            record = Entry(name, offset, length, crc=crc)
-            report = check_twice(folder, functools.partial(verify.check_records, batch=[record]))
-            if report.damage:
-                return Finding(root.rank, report.damage, record, sealed.seal.id)
-            if report.error:  # Each further record would spend its retries too.
-                return None
+    root, listed = attempt.root, Report(folder)
+    small_files.find_seal(listed)
+    save = listed.seal.id if listed.seal else None
+    for record in verify.records_in(listed, lambda name: writer_of(name) % root.size == root.index):
+        report = check_twice(folder, functools.partial(verify.check_records, batch=[record]))
+        if report.damage:
+            return Finding(root.rank, report.damage, record, save)
+        if report.error:  # Each further record would spend its retries too.
+            return None
     return None
 
 

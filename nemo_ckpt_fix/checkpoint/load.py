@@ -31,6 +31,7 @@ from ..format import seal as seals
 from ..format.index import Entry
 from ..format.layout import COMMON, INDEX
 from ..format.seal import Seal
+from ..runs import frameworks
 from ..storage import small_files
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
@@ -42,8 +43,6 @@ from .lineage import HISTORY
 
 T = TypeVar("T")
 
-#: Checkpoints whose damage is to be noted, for their framework's next start.
-watched: set[StoragePath] = set()
 #: By temporary folder, the archive that was unpacked there.
 unpacked: dict[str, str] = {}
 _current: ContextVar["Load | None"] = ContextVar("load", default=None)
@@ -77,6 +76,8 @@ class Load:
     has_marker: bool = False
     #: False if the user has switched the checks off.
     is_checked: bool = True
+    #: Whether to note damage, for a framework that falls back at its next start.
+    leaves_notes: bool = False
     #: For words in upstream's errors, what the user might do about them.
     error_hints: Mapping[str, str] = field(default_factory=dict)
     #: From here on, of the latest attempt.
@@ -120,6 +121,8 @@ class Load:
         if is_whole:
             seal = self._seal()
             HISTORY.note_load(seal.lineage if seal else None)
+            if seal and seal.nan and log.rank() == 0:
+                log.logger.warning("%r was saved with NaN in %r", str(self.path), seal.nan)
             metrics.publish_load(record)
         return result
 
@@ -249,7 +252,9 @@ class Load:
         return evidence
 
     def _is_to_note(self, error: DamagedCheckpointError) -> bool:
-        return log.rank() in error.ranks and self.folder.resolve() in watched
+        step = frameworks.step_of(self.folder)
+        falls_back_later = step and step.framework not in (frameworks.MEGATRON, frameworks.SWIFT)
+        return bool(self.leaves_notes and falls_back_later and log.rank() in error.ranks)
 
 
 def _first_two(first: list[T], second: list[T]) -> list[T]:

@@ -10,6 +10,7 @@ from ..distributed.lockstep import LockStep
 from ..errors import Damage, Unknown
 from ..format import parser, seal
 from ..runs import frameworks
+from ..runs.choose import HOLDS_NAN
 from ..runs.frameworks import Step
 from ..storage.paths import Status, StoragePath
 from ..storage.report import Problem, Report, check_twice
@@ -48,7 +49,11 @@ def newest_valid(
     def body(attempt: Attempt) -> int:
         while True:
             step, files = newest()
-            if step < 0 or (problem := _reject_any(files, attempt)) is None:
+            if (
+                step < 0
+                or (problem := _reject_any(Step(step, folder, frameworks.MEGATRON), files, attempt))
+                is None
+            ):
                 return step
             skipped.setdefault(step, problem)
 
@@ -71,25 +76,32 @@ def newest_valid(
     return chosen
 
 
-def _reject_any(files: list[StoragePath], attempt: Attempt) -> Problem | None:
+def _reject_any(step: Step, files: list[StoragePath], attempt: Attempt) -> Problem | None:
     """Check this rank's files of one step. Returns the first rank's problem. A collective."""
     problem: Problem | None = None
-    saves: set[str] = set()
+    saves: set[tuple[str, str]] = set()
     for file in files:
         status, report = file.find(), _check(file)
         damage = _damage_in(report)
         (_rejected if damage else _passed)[file] = status
         problem = problem or damage
-        saves |= {report.seal.id} if report.seal else set()
-    found: tuple[Problem | None, set[str]] = attempt.round(
+        saves |= {(report.seal.id, report.seal.nan or "")} if report.seal else set()
+    found: tuple[Problem | None, set[tuple[str, str]]] = attempt.round(
         "checked", (problem, saves), lambda a, b: (a[0] or b[0], set(sorted(a[1] | b[1])[:2]))
     )
     first, saves = found
-    if first is None and len(saves) > 1 and not settings.current().salvage:
-        # Two jobs were each killed while saving this step.
+    if first or settings.current().salvage:
+        return first
+    with_nan, resuming = max((name for _, name in saves), default=""), resume.current()
+    if len(saves) > 1:  # Two jobs were each killed while saving this step.
+        problem = Problem("", None, "the ranks' files are from different jobs")
+    elif with_nan and resuming and resuming.has_clean_step(step, attempt):
+        problem = Problem("", with_nan, HOLDS_NAN)
+    elif with_nan and log.rank() == 0:
+        log.warn_once("the local checkpoint of step %d has NaN in %r", step.number, with_nan)
+    if problem:
         _rejected.update({file: file.find() for file in files})
-        return Problem("", None, "the ranks' files are from different jobs")
-    return first
+    return problem
 
 
 def _damage_in(report: Report) -> Problem | None:

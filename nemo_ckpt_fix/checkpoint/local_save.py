@@ -1,6 +1,6 @@
 """Saves a local checkpoint: a torch.save file for each rank, on its own disk and perhaps others'.
 
-all ranks   "save"       every rank has arrived, and learns the id for the seal
+all ranks   "save"       every rank has arrived, and learns the id and any NaN for the seal
 all ranks   upstream's   replicates the state, and copies it to the host
 all ranks   "writing"    polled while threads write, seal and sync the files
 all ranks   "written"    if any has failed, all delete theirs; the older checkpoint stays
@@ -34,6 +34,7 @@ from ..storage import locate
 from ..storage.paths import StoragePath, with_retries
 from ..transfer import gpu
 from ..transfer.job import Job, Written
+from . import nan
 from .calls import recording_failure
 from .save import all_ended
 
@@ -56,14 +57,19 @@ class LocalSave:
         self._began, self._pause = time.monotonic(), 0.0
         self._bytes: int | None = None
 
-    def run(self, job_id: str, upstream: Callable[[], T]) -> T:
+    def run(self, job_id: str, state: object, upstream: Callable[[], T]) -> T:
         """`upstream` calls write_now(), or else snapshot(), and later finalize()."""
 
         def body(attempt: Attempt) -> T:
-            # Nothing of this one save: as on stock, saving a state again gives the same bytes.
-            shared_id = attempt.round("save", job_id)
-            self._seal = Seal(shared_id, 0.0, attempt.root.size, Lineage(shared_id, 0, {}), {}, {})
             gpu.wait_for_all()
+            # Nothing of this one save: as on stock, saving a state again gives the same bytes.
+            shared_id, found = attempt.round(
+                "save",
+                (job_id, nan.find(state)),
+                lambda a, b: (min(a[0], b[0]), nan.combine(a[1], b[1])),
+            )
+            lineage = Lineage(shared_id, 0, {})
+            self._seal = Seal(shared_id, 0.0, attempt.root.size, lineage, {}, {}, found)
             return upstream()
 
         return self._in_lock_step(body, self._subgroups)
@@ -116,6 +122,7 @@ class LocalSave:
         if self._bytes is not None:
             total = time.monotonic() - self._began
             metrics.publish(metrics.SaveRecord(path, self._bytes, self._pause, total, 0, transport))
+            metrics.publish_nan(path, self._seal.nan)
         return result
 
 

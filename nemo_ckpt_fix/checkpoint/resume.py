@@ -1,10 +1,12 @@
 """A run that is resuming itself: which step it takes, when the newest is damaged."""
 
+import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from os.path import normpath
 from typing import TypeVar
 
 from .. import log, metrics
@@ -13,11 +15,13 @@ from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
 from ..runs import choose, frameworks, judge, notes, trackers
 from ..runs.frameworks import Step
+from ..runs.judge import Depth, Verdict
+from ..runs.parts import MODELOPT
 from ..runs.trackers import Pointer
 from ..stock_errors import combine
 from ..storage import locate
 from ..storage.paths import StoragePath
-from ..storage.report import MISSING, Problem
+from ..storage.report import Problem
 from ..storage.stage import recover
 from . import diagnosis, witnesses
 
@@ -28,6 +32,8 @@ NO_STEP = -1
 _current: ContextVar["Resume | None"] = ContextVar("resume", default=None)
 #: What this process has proved, for its clean-up to know.
 _damaged: dict[StoragePath, tuple[Problem, object]] = {}
+#: The steps whose data it has checked ahead of their load.
+_checked: set[StoragePath] = set()
 
 
 def current() -> "Resume | None":
@@ -64,8 +70,6 @@ class Resume:
     #: The directories that this job saves its steps in. Any other is a base that the user named.
     own_runs: Collection[StoragePath]
     error: Sequence[type] = ()
-    #: Parts of a step without which the framework cannot resume.
-    needed: tuple[str, ...] = ()
     #: Finds the storage that the framework means by a path.
     locate: Callable[[object], StoragePath] = locate
     #: The step that each run has answered with.
@@ -79,6 +83,8 @@ class Resume:
     asking: bool = False
     #: On the leader, what each run's trackers said when the framework was last asked.
     _pointers: dict[StoragePath, Pointer | None] = field(default_factory=dict)
+    #: The steps whose load has failed.
+    _rejected: set[StoragePath] = field(default_factory=set)
     #: The parts of the model and optimizer that the latest load has asked for, and has filled.
     touched: set[tuple[str, str]] = field(default_factory=set)
 
@@ -111,17 +117,26 @@ class Resume:
         return isinstance(error, DamagedCheckpointError) and self._reject(error)
 
     def _reject(self, error: DamagedCheckpointError) -> bool:
-        """Whether there is another step to try."""
+        """Whether to choose again, now that a step is known to be damaged."""
         path = self.locate(error.path)
         step = frameworks.step_at(path.parent.resolve() / path.name)
         if step is None or self.chosen.get(step.path.parent) != step.number:
             return False
-        if any(step.path == each.path for each, _ in self.skipped):
-            return False  # The framework has not taken the step that it was given.
-        problem = diagnosis.problem_of(error)
-        _damaged[step.path] = problem, notes.identities(step.path, problem)
-        self._choose(step.path.parent, step.number)
-        return self.chosen[step.path.parent] != step.number
+        if step.path in self._rejected:  # The framework has not taken the step that it was given.
+            return False
+        self._remember(step.path, diagnosis.problem_of(error))
+        return True
+
+    def _remember(self, step: StoragePath, problem: Problem) -> None:
+        self._rejected.add(step)
+        _damaged[step] = problem, notes.identities(step, problem)
+        # In all of its runs: another may have passed over NaN for the sake of this step.
+        for run in self.own_runs:
+            self._forget(run)
+
+    def _forget(self, run: StoragePath) -> None:
+        self.chosen.pop(run, None)
+        self.skipped = [each for each in self.skipped if each[0].path.parent != run]
 
     def owns(self, run: str | None) -> bool:
         return bool(run) and self.locate(run).resolve() in self.own_runs
@@ -144,11 +159,39 @@ class Resume:
             self._has_moved(folder)
         return Pointer(self.chosen[folder])
 
-    def _read_trackers(self, run: StoragePath, attempt: Attempt) -> Pointer | None:
-        repaired = _repair_trackers(run, attempt)
+    def checked_step(self, run: str, newest: Pointer) -> Pointer:
+        """Return what step() would, once all of its data has been checked. A collective."""
+        folder = self.locate(run).resolve()
+        while (pointer := self.step(run, lambda: newest)).step > NO_STEP and not pointer.release:
+            step = folder / f"iter_{pointer.step:07d}"
+            if step in _checked or step in self._rejected:
+                return pointer
+            for part in (MODELOPT, "."):
+                if problem := diagnosis.damage_in(step if part == "." else step / part):
+                    self._remember(step, problem._replace(file=normpath(f"{part}/{problem.file}")))
+                    break
+            else:
+                _checked.add(step)
+        self.refuse_to_start_afresh()
+        return pointer
+
+    def has_clean_step(self, before: Step, attempt: Attempt) -> bool:
+        """Whether one of its runs has an earlier step that is free of NaN. A collective."""
+        found = None
         if attempt.root.index == 0:
-            self._pointers[run] = trackers.pointer(trackers.read(run))
-        return repaired
+            lines = [frameworks.candidates(run) for run in self.own_runs if trackers.read(run)]
+            found = any(choose.has_clean_step(line, examine, before) for line in lines)
+        return bool(attempt.round("clean", found))
+
+    def _read_trackers(self, run: StoragePath, attempt: Attempt) -> Pointer | None:
+        repaired = None
+        if attempt.root.index == 0:
+            repaired = repair_trackers(run)
+            self._pointers[run] = trackers.pointer(found := trackers.read(run))
+            if remark := trackers.disagreement(found):
+                log.error_once("%r: %s", str(run), remark)
+        agreed: Pointer | None = attempt.round("trackers", repaired)
+        return agreed
 
     def _has_moved(self, run: StoragePath) -> bool:
         """Forget the choice if another job has saved since, and may be deleting that step.
@@ -163,14 +206,13 @@ class Resume:
             return bool(attempt.round("moved", is_moved))
 
         if has_moved := self._in_lock_step(f"reading the trackers of {str(run)!r}", look):
-            del self.chosen[run]
-            self.skipped = [each for each in self.skipped if each[0].path.parent != run]
+            self._forget(run)
         return has_moved
 
     def _choose(self, run: StoragePath, pointer: int) -> None:
         skipped, self.chosen[run] = self._in_lock_step(
             f"choosing a step of {str(run)!r}",
-            lambda attempt: _newest_valid(run, pointer, self.needed, attempt),
+            lambda attempt: _newest_valid(run, pointer, {*self.own_runs} - {run}, attempt),
         )
         self.skipped += skipped
 
@@ -200,84 +242,77 @@ class Resume:
             raise combine(text, (), self.error)
 
 
-def _repair_trackers(run: StoragePath, attempt: Attempt) -> Pointer | None:
-    """Rewrite trackers that the framework could not read. Returns what they name, if any were."""
-    pointer = None
-    found = trackers.read(run) if attempt.root.index == 0 else []
-    if not all(each.clean for each in found):
-        for tracker in found:
-            tracker.path.refresh()
-        found = trackers.read(run)
-    if unclean := [each for each in found if not each.clean]:
-        pointer = trackers.pointer(found)
-        if pointer is None:
-            whole = (
-                s for s in frameworks.up_to(run, None) if not known_problem(s, s.framework.parts)
-            )
-            pointer = next((step.pointer for step in whole), None)
-        if pointer is None:
-            raise CheckpointError(
-                f"{unclean[0].path.name} is empty or garbled, and no step is whole"
-            )
-        for tracker in unclean:
-            try:
-                named = frameworks.named_by(run, pointer)
-                trackers.point(tracker.path, pointer, named.path if named else run)
-                outcome = "rebuilt"
-            except OSError as error:
-                outcome = f"could not be rebuilt ({error})"
-            log.logger.warning(
-                "%r was empty or garbled, and %s; step %s", str(tracker.path), outcome, pointer
-            )
-    agreed: Pointer | None = attempt.round("trackers", pointer)
-    return agreed
-
-
-def known_problem(
-    step: Step, needed: Collection[str] = (), *, stand_in: bool = False, defer: bool = False
-) -> Problem | None:
-    """What is known against a step without reading its data."""
+def examine(step: Step, *, defer: bool = False) -> Verdict:
+    """Judge a step by its small files, and by what this process has proved."""
     recover(frameworks.weights(step.path), defer=defer)
-    absent = judge.missing_parts(step, in_place_of_another=stand_in) if needed else []
-    lacking = (Problem(part, None, MISSING) for part in absent if part in needed)
-    return known_damage(step.path) or judge.check_step(step, needed) or next(lacking, None)
+    verdict = judge.examine(step, Depth.SMALL_FILES)
+    verdict.noted = known_damage(step.path) or verdict.noted
+    return verdict
+
+
+def repair_trackers(run: StoragePath) -> Pointer | None:
+    """Rewrite trackers that the framework could not read. Returns what they name, if any were."""
+    found = trackers.read(run)
+    if all(each.clean for each in found):
+        return None
+    for tracker in found:
+        tracker.path.refresh()
+    if not (unclean := [each for each in trackers.read(run) if not each.clean]):
+        return None
+    if (pointer := choose.pointer_of(run, examine)) is None:
+        raise CheckpointError(f"{unclean[0].path.name} is empty or garbled, and no step is whole")
+    for tracker in unclean:
+        try:
+            named = frameworks.named_by(run, pointer)
+            trackers.point(tracker.path, pointer, named.path if named else run)
+            outcome = "rebuilt"
+        except OSError as error:
+            outcome = f"could not be rebuilt ({error})"
+        log.logger.warning(
+            "%r was empty or garbled, and %s; step %s", str(tracker.path), outcome, pointer
+        )
+    return pointer
+
+
+def warn_of_unused_steps(run: StoragePath) -> None:
+    """Say so if a job finds no pointer beside whole steps. People also do that on purpose."""
+    if log.rank() != 0:
+        return
+    with suppress(OSError):
+        steps = frameworks.up_to(run, None, frameworks.framework_of(run))
+        judge_step = functools.partial(judge.examine, depth=Depth.SMALL_FILES)
+        if whole := choose.newest_valid(steps, judge_step).step:
+            log.error_once(
+                "NOT RESUMING FROM %r: it looks whole, but nothing points at it, and this job may"
+                " save over it", str(whole.path),
+            )  # fmt: skip
 
 
 def _newest_valid(
-    run: StoragePath, pointer: int, needed: tuple[str, ...], attempt: Attempt
-) -> tuple[list[tuple[Step, Problem]], int]:
-    """The steps to skip, and the newest up to the pointer that has nothing against it yet."""
-    skipped: list[tuple[Step, Problem]] = []
-    chosen = pointer if pointer < NO_STEP else NO_STEP  # Bridge's way to say: this very directory.
-    if attempt.root.index == 0 and pointer > NO_STEP:
-        steps = frameworks.up_to(run, Pointer(pointer))
-        # A directory that is absent or has no weights may be a mount that is not there.
-        if not steps or steps[0].number != pointer or not judge.has_weights(steps[0]):
-            steps, chosen = [], pointer
-        step, skipped = choose.newest_valid(
-            steps, lambda step, stand_in: known_problem(step, needed, stand_in=stand_in)
-        )
-        chosen = step.number if step else chosen
+    run: StoragePath, pointer: int, beside: Collection[StoragePath], attempt: Attempt
+) -> tuple[choose.Skipped, int]:
+    """Return the steps to skip, and the newest up to the pointer that has nothing against it."""
+    skipped: choose.Skipped = []
+    chosen = pointer  # Below NO_STEP, it is Bridge's way to say: this very directory.
+    is_to_choose = attempt.root.index == 0 and pointer > NO_STEP
+    if is_to_choose and (newest := frameworks.named_by(run, Pointer(pointer))):
+        choice = choose.newest_valid(frameworks.back_from(newest), examine, beside)
+        skipped, chosen = choice.skipped, choice.step.number if choice.step else NO_STEP
     skipped, chosen = attempt.round("steps", (skipped, chosen) if attempt.root.index == 0 else None)
     # This rank may know the run by another path than the leader does.
     skipped = [(step._replace(path=run / step.path.name), problem) for step, problem in skipped]
-    if skipped and not _is_agreed(skipped, needed, attempt):
+    if skipped and not _is_agreed(skipped, attempt):
         return [], pointer
     return skipped, chosen
 
 
-def _is_agreed(
-    skipped: list[tuple[Step, Problem]], needed: tuple[str, ...], attempt: Attempt
-) -> bool:
+def _is_agreed(skipped: choose.Skipped, attempt: Attempt) -> bool:
     """Whether the other ranks see what the leader has against these steps. A collective."""
 
     def sees_damage() -> bool:
         with suppress(OSError):
-            return all(
-                not step.path.is_dir()
-                or known_problem(step, needed, stand_in=number > 0, defer=True)
-                for number, (step, _) in enumerate(skipped)
-            )
+            verdicts = (examine(step, defer=True) for step, _ in skipped if step.path.is_dir())
+            return all(each.damage or each.nan for each in verdicts)
         return False
 
     # Storage that is unshared or unmounted also looks like absent files.

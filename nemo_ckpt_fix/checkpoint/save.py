@@ -3,13 +3,14 @@
     begin      all ranks   "save"        every rank has arrived
                leader                    claims the destination, and revokes other jobs' claims
                leader      "claimed"     tells each rank the tag, and what dead saves have left
+    look       each rank                 for NaN in its parameters (nan.py)
     plan       all ranks   upstream's    which also drafts the common state, on the leader
     write      all ranks   "planned"     the size of the whole; no rank has written before this
                all ranks   "writing"     polled until every job has ended, or one has failed
                all ranks   "written"     every data file is on storage
     index      leader      upstream's    drafts the index and the marker
     seal       all ranks   "files"       sizes and CRCs, to the leader (sealing.py)
-               all ranks   "tally"       bytes written, and whether anything was saved at all
+               all ranks   "tally"       bytes written, any NaN, and whether anything was saved
     commit     leader                    switches the small files (storage/commit.py)
                leader      "committed"   tells each rank which of the old files to delete
     clean up   all ranks   "cleaned"     they are gone, and the leader removes the stage
@@ -24,8 +25,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from dataclasses import InitVar, dataclass, field
+from typing import Any, TypeVar, cast
 
 from .. import metrics, settings
 from ..distributed import collectives
@@ -36,13 +37,14 @@ from ..distributed.lockstep import LockStep
 from ..errors import NotRetryable, Unknown
 from ..format import layout
 from ..format.layout import INDEX, DataName
+from ..format.seal import Seal
 from ..log import logger, rank, warn_once
 from ..storage import commit
 from ..storage.commit import Commit, Garbage
 from ..storage.stage import recover
 from ..transfer import gpu
 from ..transfer.job import Job, Written
-from . import sealing
+from . import nan, sealing
 from .calls import collector_paused, recording_failure
 from .lineage import HISTORY
 from .transaction import Request, State, Transaction, current
@@ -66,9 +68,13 @@ class Save:
     error: Sequence[type] = ()
     #: Why upstream has to write in place, as on stock, or "".
     unsupported_reason: str = ""
+    #: The state dict, if its parameters are to be searched for NaN. It is not kept.
+    state: InitVar[object] = None
     transaction: Transaction = field(init=False)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, state: object) -> None:
+        self._state, self._nan = state, cast(str | None, None)
+        self._parts = sealing.parts.get()
         self._what = f"saving {str(self.path)!r}"
         self._lineage = HISTORY.next_save()
         self._began = time.monotonic()
@@ -86,6 +92,8 @@ class Save:
                 # Before upstream's first look at a tensor: it copies and pickles some as it plans.
                 if not self.request.in_background:
                     gpu.wait_for_all()
+                if self._state is not None:
+                    self._state, self._nan = None, nan.find(self._state)
                 result = upstream(transaction, attempt)
                 for callback in transaction.once_planned:
                     callback()
@@ -190,7 +198,9 @@ class Save:
             return
         files, _, rewrites = job.result() if job else Written(None, [])
         own = sum(file.size for file in files or ()), rewrites, bool(job or transaction.drafts)
-        self._bytes, rewrites, has_saved = attempt.round("tally", own, add_up)
+        (self._bytes, rewrites, has_saved), self._nan = attempt.round(
+            "tally", (own, self._nan), lambda a, b: (add_up(a[0], b[0]), nan.combine(a[1], b[1]))
+        )
         self._retries += rewrites
         if not has_saved:  # Another tool's wrapper has skipped the save, or made it elsewhere.
             self._give_up(attempt)
@@ -198,7 +208,11 @@ class Save:
         files = sealing.gather(transaction, files, attempt)
         old = None
         if leader := transaction.commit:
-            retire = sealing.stage(transaction, files, self._id, attempt.root.size, self._lineage)
+            header = Seal(
+                self._id, time.time(), attempt.root.size, self._lineage, {}, {}, self._nan,
+                self._parts,
+            )  # fmt: skip
+            retire = sealing.stage(transaction, files, header)
             names = [file.name for file in files or ()]
             if transaction.once_sealed:
                 transaction.once_sealed(names)
@@ -305,6 +319,7 @@ class Save:
                     self._transport,
                 )
             )  # fmt: skip
+            metrics.publish_nan(self.path, self._nan)
         return result
 
 

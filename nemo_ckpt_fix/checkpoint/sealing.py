@@ -1,16 +1,17 @@
 """Seals what a save has written, whoever wrote it."""
 
 import pickle
-import time
 from collections.abc import Sequence
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
 
 from ..dcp.third_party import read_back
 from ..distributed.attempt import Attempt
 from ..errors import Unknown
 from ..format import index, layout, seal
 from ..format.layout import COMMON, INDEX, MANIFEST, MARKER
-from ..format.seal import Checksum, Lineage, Seal, SealedFile
+from ..format.seal import Checksum, Seal, SealedFile
 from ..log import warn_once
 from ..storage.stage import gone
 from .transaction import Transaction
@@ -18,6 +19,9 @@ from .transaction import Transaction
 #: By rank and file, the offset and the length of each record.
 Shares = dict[int, dict[str, list[tuple[int, int]]]]
 Files = list[SealedFile] | None
+
+#: For the seal: the files that the calling framework adds to its step and reads when it resumes.
+parts: ContextVar[dict[str, bool] | None] = ContextVar("parts", default=None)
 
 
 def gather(transaction: Transaction, written: Files, attempt: Attempt) -> Files:
@@ -95,9 +99,7 @@ def _is_one_pickle(data: bytes) -> bool:
     return data.startswith(pickle.PROTO) and data.endswith(pickle.STOP)
 
 
-def stage(
-    transaction: Transaction, files: Files, save_id: str, ranks: int, lineage: Lineage
-) -> list[str]:
+def stage(transaction: Transaction, files: Files, header: Seal) -> list[str]:
     """Put the small files into the stage, sealed, on the leader. Returns old ones to remove."""
     commit, pickled = transaction.commit, _written(transaction, INDEX) or b""
     assert commit is not None
@@ -108,13 +110,13 @@ def stage(
         if index.COMMON_KEY in pickled and COMMON not in transaction.drafts:
             retire.append(COMMON)  # It would be loaded in place of the state in the index.
         elif common := _written(transaction, COMMON):
-            small[COMMON] = seal.stamped(common, save_id)
+            small[COMMON] = seal.stamped(common, header.id)
     checksums = {name: Checksum.of(data) for name, data in {INDEX: pickled, **small}.items()}
     ending = b""
     try:
         if files is None or not _is_one_pickle(pickled):
             raise Unknown("its index is not one that we know")
-        whole = Seal(save_id, time.time(), ranks, lineage, checksums, seal.by_name(files))
+        whole = replace(header, small_files=checksums, data_files=seal.by_name(files))
         ending = whole.encode(len(pickled))
     except Unknown as error:
         warn_once("%r is saved, but not sealed: %s", str(transaction.request.folder), error)

@@ -5,52 +5,62 @@ import json
 import os
 import sys
 
-from ..runs import choose, frameworks, trackers
-from ..runs.choose import Answer
+from ..runs import frameworks, trackers
 from ..runs.frameworks import Step
 from ..storage.paths import StoragePath
-from .verify import check, path_of
+from .examine import Examiner, ResumePoint, path_of
 
 
-def _answer(options: argparse.Namespace) -> Answer:
-    if (run := frameworks.run_in(path_of(options.run))) is None:
-        path_of(options.run).listdir()  # For the OS's words, if it has any.
-        why = "it holds no step of Megatron-LM, Megatron-Bridge, NeMo, NeMo-RL or verl"
-        return Answer(None, [], why)
-    answer = choose.examine_run(run, check, options.quick)
-    for step, problem in answer.skipped:
-        print(f"nemo-ckpt-fix: skipping {str(step.path)!r}: {problem}", file=sys.stderr)
-    if answer.step and options.repair:
-        _repair(run, answer.step)
-    return answer
+def _say(text: str) -> None:
+    print(f"nemo-ckpt-fix: {text}", file=sys.stderr)
 
 
-def _repair(run: StoragePath, step: Step) -> None:
+def _find(options: argparse.Namespace) -> ResumePoint:
+    folder, examiner = path_of(options.run), Examiner(quick=options.quick)
+    if (run := frameworks.run_in(folder)) is None:
+        folder.listdir()  # For the OS's words, if it has any.
+        known = "Megatron-LM, Megatron-Bridge, NeMo, NeMo-RL, verl or ms-swift"
+        return ResumePoint(error=f"it holds no step of {known}")
+    point = examiner.resume_point(run, past_a_dead_end=options.repair)
+    for step, problem in point.skipped:
+        _say(f"skipping {str(step.path)!r}: {problem}")
+    if point.step and options.repair:
+        _repair(point.step)
+        for step, _ in point.skipped:
+            if step.path.parent != point.step.path.parent:
+                _say(f"the tracker in {str(step.path.parent)!r} is left as it is")
+        return point._replace(remarks=examiner.remarks_on(point.step))
+    return point
+
+
+def _repair(step: Step) -> None:
+    run: StoragePath = step.path.parent
     if step.framework.pointer != "tracker":
         if step != frameworks.candidates(run)[0]:
-            print("nemo-ckpt-fix: this run has no tracker; pass the path on", file=sys.stderr)
+            _say("this run has no tracker; pass the path on")
         return
     found = trackers.read(run) or [trackers.Tracker(run / trackers.TEXT, None, False)]
     # The text last, as a save does it.
     for tracker in sorted(found, key=lambda each: each.path.name == trackers.TEXT):
         if not tracker.clean or frameworks.named_by(run, tracker.pointer, step.framework) != step:
             trackers.point(tracker.path, step.pointer, step.path)
-            print(f"nemo-ckpt-fix: {tracker.path.name} now names {step.path.name}", file=sys.stderr)
+            _say(f"{tracker.path.name} now names {step.path.name}")
 
 
 def run(options: argparse.Namespace) -> bool:
     try:
-        step, skipped, remark = _answer(options)
+        point = _find(options)
     except OSError as error:
-        step, skipped, remark = None, [], str(error)
-    if remark:
-        refusal = "" if step else f"cannot resume {options.run!r}: "
-        print(f"nemo-ckpt-fix: {refusal}{remark}", file=sys.stderr)
+        point = ResumePoint(error=str(error))
+    step = point.step
+    for remark in point.remarks:
+        _say(remark)
+    if step is None:
+        _say(f"cannot resume {options.run!r}: {point.error}")
     if options.json:
         named = {"path": step and str(step.path), "step": step and step.number}
-        listed = [{"path": str(each.path), "problem": str(why)} for each, why in skipped]
-        why = None if step else remark
-        print(json.dumps({"ok": step is not None, **named, "skipped": listed, "error": why}))
+        listed = [{"path": str(each.path), "problem": str(why)} for each, why in point.skipped]
+        print(json.dumps({"ok": bool(step), **named, "skipped": listed, "error": point.error}))
     elif step:
         # A path need not be valid text.
         sys.stdout.buffer.write(os.fsencode(str(step.path)) + b"\n")

@@ -24,6 +24,7 @@ _MCORE = "megatron.core.dist_checkpointing"
 _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
 _NVRX_LOCAL = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers"
 _TORCH = "torch.distributed.checkpoint"
+_BRIDGE = "megatron.bridge.training"
 _ADAPTERS, _DCP = f"{__package__}.megatron", f"{__package__}.dcp"
 _TRAINING, _LOCAL_ADAPTER = f"{__package__}.training", f"{__package__}.local_checkpoints"
 _APEX_ADAPTER, _GUARD_ADAPTER = f"{__package__}.apex", f"{__package__}.nccl_guard"
@@ -73,15 +74,18 @@ def _framework(
             "_get_non_persistent_iteration?": "non_persistent_iteration",
             **loading,
         }),
-        Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.retention", "gate", {
+        Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.small_files", "gate", {
             "save_checkpoint": "save_checkpoint",
             "open": "open_file",
             "torch?": "Torch",
             "shutil?": "Shutil",
-            "cleanup_old_non_persistent_checkpoint?": "cleanup",
             **saving,
         }),
-        Patch(RESUME, config_module, f"{_TRAINING}.retention", None, {
+        Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.retention", None, {
+            "cleanup_old_non_persistent_checkpoint?": "cleanup",
+            "MultiStorageClientFeature?": "ClientFeature",
+        }),
+        Patch(RESUME, config_module, f"{_TRAINING}.small_files", None, {
             f"{config_class}.to_yaml?": "to_yaml",
         }),
     ]  # fmt: skip
@@ -174,14 +178,35 @@ PATCHES = (
         "load_args_from_checkpoint?": "load_checkpoint",
         "_resolve_load_iteration?": "resolve_iteration",
     }, {"open_file?": "open_file", "maybe_msc?": "Opener"}),
-    *_framework("megatron.bridge.training", "utils.config_utils._ConfigContainerBase", {
+    *_framework(_BRIDGE, "utils.config_utils._ConfigContainerBase", {
         "_resolve_checkpoint_iteration?": "resolve_iteration",
     }, {}),
+    Patch(RESUME, f"{_BRIDGE}.setup", f"{_TRAINING}.resume", "setup_gate", {"setup": "setup"}),
+    Patch(EXIT, f"{_BRIDGE}.pretrain", f"{_DCP}.shutdown", None, {
+        "_abort_async_checkpoint_worker?": "before_abort",
+    }),
+    Patch(RESUME, "megatron.post_training.checkpointing", f"{_TRAINING}.modelopt", None, {
+        "get_sharded_load_dir?": "get_sharded_load_dir",
+    }),
+    Patch(RESUME, f"{_BRIDGE}.post_training.checkpointing", f"{_TRAINING}.modelopt", None, {
+        "_get_modelopt_checkpoint_path?": "get_modelopt_checkpoint_path",
+    }),
+    Patch(RESUME, "verl.utils.checkpoint.checkpoint_manager", f"{_TRAINING}.rl", "verl_gate", {
+        "find_latest_ckpt_path": "find_latest_ckpt_path",
+    }),
+    Patch(RESUME, "nemo_rl.utils.checkpoint", f"{_TRAINING}.rl", "nemo_rl_gate", {
+        "CheckpointManager.get_latest_checkpoint_path": "get_latest_checkpoint_path",
+    }),
+    Patch(RESUME, "nemo_rl.utils.checkpoint", f"{_TRAINING}.retention", "gate", {
+        "CheckpointManager.remove_old_checkpoints": "remove_old_checkpoints",
+        "shutil": "Shutil",
+    }),
     Patch(RESUME, "nemo.lightning.resume", f"{_TRAINING}.nemo", "gate", {
         "AutoResume._find_trainer_ckpt_path?": "find_trainer_ckpt_path",
     }),
     Patch(RESUME, "nemo.utils.exp_manager", f"{_TRAINING}.nemo", "manager_gate", {
         "check_resume": "check_resume",
+        "_filter_out_unfinished_checkpoints?": "filter_out_unfinished",
     }),
     Patch(RESUME, "nemo.core.connectors.save_restore_connector", f"{_TRAINING}.nemo_file", "gate", {
         "SaveRestoreConnector._make_nemo_file_from_folder": "make_nemo_file",

@@ -22,6 +22,7 @@ from ..storage import locate
 from ..transfer import gpu
 from . import catalog
 from .dcp import shutdown
+from .megatron.calls import to_search
 
 #: A save asks for the latest checkpoint too, to see that every rank has its files.
 _is_saving: ContextVar[bool] = ContextVar("is saving", default=False)
@@ -64,7 +65,8 @@ def save(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
 
     shutdown.register()
     job_id = vars(manager).setdefault("_nemo_ckpt_fix_job_id", uuid.uuid4().hex)
-    return whole.run(job_id, in_the_background if given["is_async"] else blocking)
+    state = to_search(getattr(given["state_dict"], "sharded_state_dict", None))
+    return whole.run(job_id, state, in_the_background if given["is_async"] else blocking)
 
 
 def _save_as_upstream(manager: Any, is_async: bool, call: Any) -> Any:

@@ -1,8 +1,7 @@
 """The marker, metadata.json: it names the formats of the shards and of the common state."""
 
-import json
-
-from ..errors import Damage, Unknown
+from ..errors import Unknown
+from . import text
 
 TORCH_DIST, ZARR = "torch_dist", "zarr"
 MAX_BYTES = 1 << 20
@@ -18,13 +17,8 @@ def parse(data: bytes) -> dict[str, object]:
     """Return a marker's fields. Raises Damage if it is no JSON, and Unknown if it is no marker."""
     if len(data) > MAX_BYTES:
         raise Unknown(f"it has more than {MAX_BYTES >> 20} MiB")
-    try:
-        fields = json.loads(data)
-    except RecursionError:
-        fields = None
-    except ValueError as error:
-        raise Damage(f"cannot be read ({error})") from None
-    if not isinstance(fields, dict) or "sharded_backend" not in fields:
+    fields = text.json_object(data)
+    if "sharded_backend" not in fields:
         raise Unknown("it names no sharded_backend")
     return fields
 

@@ -119,6 +119,10 @@ class Seal:
     #: Of the index's pickle, the marker and the common state, by file name.
     small_files: dict[str, Checksum]
     data_files: dict[str, SealedFile]
+    #: A parameter that held NaN, "" if none did, or None if nobody looked.
+    nan: str | None = None
+    #: The files that its framework adds and reads, and whether it needs each. None if not known.
+    parts: dict[str, bool] | None = None
     _crcs: dict[str, dict[tuple[int, int], int]] = field(
         default_factory=dict, compare=False, repr=False
     )
@@ -138,6 +142,8 @@ class Seal:
             "ranks": self.ranks,
             "lineage": self.lineage._asdict(),
             "small_files": self.small_files,
+            "nan": self.nan,
+            "parts": self.parts,
         }
         header = json.dumps(fields, separators=(",", ":")).encode()
         parts = [len(header).to_bytes(4, "little"), header]
@@ -220,6 +226,7 @@ def _decode(body: bytes) -> Seal:
     _check_limits(len(body), header_size, len(files))
     lineage, small = fields["lineage"], fields["small_files"]
     ancestors = {branch: int(number) for branch, number in lineage["ancestors"].items()}
+    nan, parts = fields.get("nan"), fields.get("parts")
     return Seal(
         id=str(fields["id"]),
         time=float(fields["time"]),
@@ -227,6 +234,8 @@ def _decode(body: bytes) -> Seal:
         lineage=Lineage(str(lineage["branch"]), int(lineage["number"]), ancestors),
         small_files={name: Checksum(int(size), int(crc)) for name, (size, crc) in small.items()},
         data_files=by_name(files),
+        nan=None if nan is None else str(nan),
+        parts=None if parts is None else {name: bool(needed) for name, needed in parts.items()},
     )
 
 

@@ -1,36 +1,42 @@
 """A run: a directory of steps, and a pointer to the newest. The one description of each layout."""
 
 import re
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
+from ..storage import small_files
 from ..storage.paths import StoragePath
-from . import trackers
-from .trackers import RUN_CONFIG, TEXT, TRAIN_STATE, Pointer
+from . import parts, trackers
+from .trackers import Pointer
 
 
 class Framework(NamedTuple):
     #: A step's name, with its number as a group.
     pattern: str
-    #: What a resume needs besides, if the run saves it at all.
-    parts: tuple[str, ...]
-    #: "tracker", "last" (the newest finished NAME-last), or "" for the highest step.
-    pointer: str
+    #: How it finds its step: by a tracker, the newest finished NAME-last, or the highest number.
+    pointer: Literal["tracker", "last", "highest"]
+    parts: Callable[[StoragePath], parts.Parts]
 
 
-MEGATRON = Framework(r"iter_(\d+)|release", (TRAIN_STATE, RUN_CONFIG), "tracker")
-VERL = Framework(r"global_step_(\d+)", ("actor", "critic", "data.pt"), "tracker")
-NEMO_RL = Framework(r"step_(\d+)", ("policy", "training_info.json", "train_dataloader.pt"), "")
+#: Megatron-Bridge's is Megatron-LM's.
+MEGATRON = Framework(r"iter_(\d+)|release", "tracker", parts.megatron)
+VERL = Framework(r"global_step_(\d+)", "tracker", parts.verl)
+NEMO_RL = Framework(r"step_(\d+)", "highest", parts.nemo_rl)
+SWIFT = Framework(r"checkpoint-(\d+)", "highest", parts.swift)
 #: Its default names count samples. A twin whose name ends in -EMA holds averaged weights.
 NEMO = Framework(
-    r"(?!.*-EMA(?:\.ckpt)?$)(?:.*step=(\d+).*|.*consumed_samples=(\d+).*|(?:.*-)?last)",
-    ("weights", "context"),
+    r"(?!.*-EMA(?:\.ckpt)?$)"
+    r"(?:.*step=(\d+).*|.*consumed_samples=(\d+).*|.*epoch=(\d+).*|(?:.*-)?last)",
     "last",
+    parts.nemo,
 )
-#: Megatron-Bridge's is Megatron-LM's.
-FRAMEWORKS = MEGATRON, VERL, NEMO_RL, NEMO
+FRAMEWORKS = MEGATRON, VERL, NEMO_RL, SWIFT, NEMO
 
-#: NeMo-RL's is the deepest: STEP/policy/weights/iter_0000000.
-MAX_DEPTH = 4
+#: Within a Megatron run, a second one for the steps that are not kept.
+NON_PERSISTENT = "non_persistent"
+#: verl's and NeMo-RL's are the deepest: STEP/policy/weights/iter_0000000/modelopt_state.
+MAX_DEPTH = 5
 
 
 class Step(NamedTuple):
@@ -41,12 +47,20 @@ class Step(NamedTuple):
     @property
     def unit(self) -> str:
         """What its number counts."""
-        by_samples = "consumed_samples=" in self.path.name and "step=" not in self.path.name
-        return "sample" if by_samples else "step"
+        units = {"step=": "step", "consumed_samples=": "sample", "epoch=": "epoch"}
+        return next((unit for word, unit in units.items() if word in self.path.name), "step")
 
     @property
     def pointer(self) -> Pointer:
         return Pointer(self.number, release=self.path.name == trackers.RELEASE)
+
+    @property
+    def is_last(self) -> bool:
+        return self.path.name.endswith("last")
+
+    @property
+    def unfinished_mark(self) -> StoragePath:
+        return unfinished_mark(self.path)
 
 
 def step_at(path: StoragePath) -> Step | None:
@@ -57,23 +71,27 @@ def step_at(path: StoragePath) -> Step | None:
 
 
 def steps(run: StoragePath) -> list[Step]:
-    """The newest first. By number, since a copy changes every time stamp."""
+    """List a run's steps, the highest first."""
     named = (step_at(run / name) for name in run.listdir())
     # A link that leads nowhere is a step on storage that is not mounted.
     found = [step for step in named if step and not _is_file(step.path)]
-    return sorted(found, key=_age, reverse=True)
+    namesakes = Counter(step.number for step in found)
+
+    def age(step: Step) -> tuple[int, bool, float]:
+        return step.number, step.is_last, saved_at(step) if namesakes[step.number] > 1 else 0
+
+    return sorted(found, key=age, reverse=True)
 
 
 def _is_file(path: StoragePath) -> bool:
     return (found := path.find()) is not None and not found.is_dir
 
 
-def _changed_at(step: Step) -> int:
-    return found.mtime_ns if (found := step.path.find()) else 0
-
-
-def _age(step: Step) -> tuple[int, bool, int]:
-    return step.number, step.path.name.endswith("last"), _changed_at(step)
+def saved_at(step: Step) -> float:
+    """Return the time in a step's seal. Without one, the time stamp that NeMo itself goes by."""
+    if sealed := small_files.seal_in(weights(step.path)):
+        return sealed.time
+    return found.mtime_ns / 1e9 if (found := step.path.find()) else 0
 
 
 def up_to(run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON) -> list[Step]:
@@ -86,71 +104,74 @@ def up_to(run: StoragePath, pointer: Pointer | None, framework: Framework = MEGA
     if pointer is None:
         return trained or found
     if pointer.release:
-        return [step for step in found if step not in trained]
+        return [step for step in found if step.path.name == trackers.RELEASE]
     return [step for step in trained if step.number <= pointer.step]
 
 
 def named_by(
     run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON
 ) -> Step | None:
-    """Find the very step that a pointer names."""
+    """Find the very step that a pointer names. An empty folder may be a mount that is not there."""
     if pointer is None:
         return None
-    found = up_to(run, pointer, framework)
-    return next((step for step in found if pointer.release or step.number == pointer.step), None)
+    for step in up_to(run, pointer, framework)[:1]:
+        is_named = pointer.release or step.number == pointer.step
+        if is_named and step.path.is_dir() and step.path.listdir():
+            return step
+    return None
 
 
-def _framework_of(found: list[Step]) -> Framework:
-    return min((step.framework for step in found), key=FRAMEWORKS.index, default=MEGATRON)
+def framework_of(run: StoragePath) -> Framework:
+    return min((step.framework for step in steps(run)), key=FRAMEWORKS.index, default=MEGATRON)
 
 
 def candidates(run: StoragePath) -> list[Step]:
-    """From the run's pointer backwards: a person may have moved it back on purpose."""
-    found = steps(run)
-    framework = _framework_of(found)
+    """List the steps from the run's pointer backwards: a person may have moved it back."""
+    framework = framework_of(run)
     if framework.pointer == "tracker":
         return up_to(run, trackers.pointer(trackers.read(run)), framework)
-    last = [step for step in found if framework.pointer and step.path.name.endswith("last")]
-    newest = max(last, key=_changed_at, default=None)
-    found = up_to(run, Pointer(newest.number) if newest and newest.number else None, framework)
-    return sorted(found, key=lambda step: step != newest)
+    found = up_to(run, None, framework)
+    last = [step for step in found if step.is_last]
+    if not last:
+        return found
+    finished = [step for step in last if not step.unfinished_mark.exists()]
+    return back_from(max(finished or last, key=saved_at))
+
+
+def back_from(newest: Step) -> list[Step]:
+    """List a step and those before it. NeMo's -last may be a link to another, or have no number."""
+    limit = float("inf") if newest.is_last and not newest.number else newest.number
+    others = up_to(newest.path.parent, None, newest.framework)
+    earlier = [step for step in others if step.number <= limit]
+    return [newest, *(step for step in earlier if step.path.resolve() != newest.path.resolve())]
 
 
 def unfinished_mark(step: StoragePath) -> StoragePath:
+    """Return the file that NeMo puts beside a step while it saves or deletes it."""
     return step.parent / f"{step.name.removesuffix('.ckpt')}-unfinished"
 
 
 def weights(step: StoragePath) -> StoragePath:
-    """NeMo 2 keeps the checkpoint one level down."""
+    """Return a step's main checkpoint. NeMo 2 keeps it one level down."""
     return step / "weights" if (step / "weights").is_dir() else step
 
 
 def step_of(checkpoint: StoragePath) -> Step | None:
-    """The outermost, since NeMo-RL has a step of Megatron's inside each of its own."""
+    """Find the step that a checkpoint is, or is a part of."""
     paths = [checkpoint.absolute()]
     while len(paths) < MAX_DEPTH:
         paths.append(paths[-1].parent)
-    found = [step for step in map(step_at, paths) if step]
-    inner = found[0] if found else None
-    nested = inner and inner.number == 0 and inner.framework == MEGATRON and len(found) > 1
-    return found[1] if nested and found[1].framework == NEMO_RL else inner
+    inner, outer, *_ = [step for step in map(step_at, paths) if step] + [None, None]
+    if not (inner and outer and inner.framework == MEGATRON):
+        return inner
+    # These two have a step of Megatron's inside each of their own.
+    is_nested = (outer.framework, inner.number) in ((NEMO_RL, 0), (SWIFT, outer.number))
+    return outer if is_nested else inner
 
 
 def run_in(folder: StoragePath) -> StoragePath | None:
     """Find the run that a folder is. NeMo's experiment directory has it one level down."""
     for run in (folder, folder / "checkpoints"):
-        if run.is_dir() and steps(run):
+        if run.is_dir() and (steps(run) or trackers.read(run) or (run / NON_PERSISTENT).is_dir()):
             return run
     return None
-
-
-def dangling_pointer(run: StoragePath) -> str | None:
-    """Say why a run's trackers lead to no step, if they do not."""
-    found = trackers.read(run)
-    if not found or (framework := _framework_of(steps(run))).pointer != "tracker":
-        return None
-    if (pointer := trackers.pointer(found)) is None:
-        # A job rebuilds one that a kill has emptied, but leaves text that it does not know.
-        unknown = (each.path.name for each in found if each.clean and each.path.name == TEXT)
-        return next((f"{name} names no step that we can read" for name in unknown), None)
-    return None if named_by(run, pointer, framework) else f"step {pointer} is not there"

@@ -1,196 +1,193 @@
-"""What can be known against one step of a run."""
+"""Judges one step, for a resuming job, for clean-up and for the commands alike."""
 
 import functools
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
-from pathlib import PurePosixPath
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
 
 from ..errors import Unknown
-from ..format import layout, parser
-from ..format.layout import INDEX, MARKER
+from ..format.layout import MARKER
 from ..storage import small_files, verify
 from ..storage.archive import ArchivePath
 from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Problem, Report, check_twice
-from . import notes, trackers
-from .frameworks import MAX_DEPTH, MEGATRON, Step, steps, unfinished_mark, weights
-from .trackers import RUN_CONFIG, TRAIN_STATE
+from . import files, notes
+from .frameworks import MAX_DEPTH, Step
 
-#: Checks one checkpoint, and is told whether to skip the tensors' data.
-Check = Callable[[StoragePath, bool], Report]
-
-_BY_TORCH = (".pt", ".ckpt")
-_HOLD_WEIGHTS = {"actor", "critic", "policy", "weights"}
+NO_WEIGHTS = "holds no weights"
 
 
-def missing_parts(step: Step, *, in_place_of_another: bool = False) -> list[str]:
-    """Those that most steps just before it have. Which are saved is up to a run's settings.
+class Depth(IntEnum):
+    """How much of a step is read."""
 
-    Megatron's clean-up may have been killed halfway through an old step, so that has to have
-    whatever any other has.
-    """
-    others = steps(step.path.parent)
-    earlier = [each for each in others if each.number < step.number][:8]
-    known = trackers.read(step.path.parent)
-    named = any(each.path.name == trackers.STATE and each.pointer == step.pointer for each in known)
-
-    def expected(part: str) -> bool:
-        if in_place_of_another and step.framework == MEGATRON:
-            return any((each.path / part).exists() for each in others)
-        have = sum((each.path / part).exists() for each in earlier)
-        return (named and part == TRAIN_STATE) or (have > 0 and 2 * have >= len(earlier))
-
-    return [p for p in step.framework.parts if not _is_there(step.path / p) and expected(p)]
+    #: Enough for a job whose load will check the rest, and whose hosts may not share their disks.
+    SMALL_FILES = 1
+    SIZES = 2
+    #: Each record's headers. From here on, the files that no resume reads are checked too.
+    HEADERS = 3
+    DATA = 4
 
 
-def _is_there(path: StoragePath) -> bool:
-    return bool(path.listdir()) if path.is_dir() else path.exists()
+#: Checks one checkpoint.
+Check = Callable[[StoragePath, Depth], Report]
 
 
-def has_weights(step: Step) -> bool:
-    """In a format of Megatron's, whole or not. A killed clean-up may have left only the rest."""
-    folder = weights(step.path)
-    names = folder.listdir()
-    return verify.holds_a_save(folder, names) or any(n.startswith("mp_rank_") for n in names)
+@dataclass
+class Verdict:
+    step: Step
+    #: On all that a resume reads, which alone decides.
+    needed: Report
+    #: On its other files, whether a resume reads them or not.
+    files: Report
+    checkpoints: dict[StoragePath, Report] = field(default_factory=dict)
+    #: In a format that we know, whole or not.
+    has_weights: bool = False
+    #: What a load has proved, on all of its ranks.
+    noted: Problem | None = None
+    #: A parameter that held NaN when it was saved, "" if none did, or None if nobody looked.
+    nan: str | None = None
+
+    @property
+    def damage(self) -> Problem | None:
+        return self.noted or self.needed.damage
 
 
-def check_step(step: Step, needed: Collection[str] = ()) -> Problem | None:
-    """Look for proof of damage in a step's small files. Storage's errors are raised."""
-    folder = weights(step.path)
-
-    def check(report: Report) -> None:
-        names = folder.listdir()
-        if MARKER in names and verify.holds_a_save(folder, names):
-            with report.checking(MARKER):
-                small_files.check_marker(report)
-        elif verify.holds_a_save(folder, names):
-            small_files.check(report)
-        elif not set(names) - set(step.framework.parts):  # As a killed save or clean-up leaves it.
-            report.add_damage(MARKER, None, MISSING)
-        for part in {TRAIN_STATE, RUN_CONFIG} & {*needed} & {*names}:
-            _check_file(report, part)
-
-    report = check_twice(folder, check)
-    if report.error:
-        raise report.error
-    return report.damage or notes.read(folder)
+def check_checkpoint(folder: StoragePath, depth: Depth) -> Report:
+    if depth >= Depth.HEADERS:
+        return verify.verify(folder, quick=depth is Depth.HEADERS)
+    if depth is Depth.SIZES:
+        return verify.check_sizes(folder)[0]
+    return check_twice(folder, _check_marker)
 
 
-def _check_file(report: Report, name: str, quick: bool = False) -> None:
-    with report.checking(name):
-        source = (report.path / name).source()
-        if not source.read(0, 16).strip(b"\0") and not name.endswith(_BY_TORCH):
-            report.add_damage(name, None, "is empty or zeroed")
-        elif name.endswith(_BY_TORCH):
-            with suppress(Unknown):  # Not every .pt file is torch.save's.
-                parser.check_record(source, 0, source.size, skip_data=quick)
-
-
-def looks_whole(step: Step) -> bool:
-    """Whether a step passes all that takes no reading of data. Storage's errors are raised."""
-    if check_step(step, step.framework.parts) or missing_parts(step):
-        return False
-    if not ((step.path / MARKER).exists() or (step.path / INDEX).exists()):
-        return has_weights(step)
-    report, _ = verify.check_sizes(step.path)
-    if report.error:
-        raise report.error
-    return report.verdict == "whole"
-
-
-def is_untouched(step: Step) -> bool:
-    """Whether none of a step's files is newer than those that its save wrote last."""
-    names = set(layout.own_files(step.path.listdir())) - {layout.MANIFEST}
-    times = {name: (step.path / name).stat().mtime_ns for name in names}
-    return MARKER not in times or max(times.values()) <= max(times[MARKER], times.get(INDEX, 0))
-
-
-def checkpoints(folder: StoragePath, depth: int, seen: set[StoragePath]) -> Iterator[StoragePath]:
-    """The directories at or under `folder` that a distributed save has written to."""
-    if folder.resolve() in seen:
+def _check_marker(report: Report) -> None:
+    """Leave the index to the load, unless there is no marker: an unsealed one is slow to check."""
+    if not (report.path / MARKER).exists():
+        small_files.check(report)
         return
-    seen.add(folder.resolve())
-    names = folder.listdir()
-    if verify.holds_a_save(folder, names):
-        yield folder
-    if not depth:
-        return
-    for name in sorted(set(names) - set(layout.stages(names)) - set(layout.own_files(names))):
-        with suppress(PermissionError):
-            if (folder / name).is_dir():
-                yield from checkpoints(folder / name, depth - 1, seen)
+    with report.checking(MARKER):
+        small_files.check_marker(report)
+    report.seal = small_files.seal_in(report.path)
 
 
-def _files(folder: StoragePath, depth: int = MAX_DEPTH) -> Iterator[PurePosixPath]:
-    """List the files under a folder. Stages and temporary files are hidden, and do not count."""
-    for name in folder.listdir():
-        found = None if name.startswith(".") else (folder / name).find()
-        if found and not found.is_dir:
-            yield PurePosixPath(name)
-        elif found and depth > 1:
-            with suppress(PermissionError):
-                yield from (name / inner for inner in _files(folder / name, depth - 1))
+def examine(step: Step, depth: Depth, check: Check = check_checkpoint) -> Verdict:
+    """Judge a step by the parts that its framework reads. Storage's errors may be raised."""
+    look = _Look(Verdict(step, Report(step.path), Report(step.path)), depth, check)
+    for name, is_needed in step.framework.parts(step.path).items():
+        look.at_part(name, is_needed)
+    is_marked = step.unfinished_mark.exists()
+    if depth >= Depth.HEADERS or is_marked:
+        found = files.walk(step.path, MAX_DEPTH, into_checkpoints=True)
+        look.at_all(found, is_read=is_marked, is_needed=False)
+    if is_marked:
+        look.at_mark()
+    return look.verdict
 
 
-def other_parts(step: Step, report: Report, quick: bool) -> None:
-    """Adds what is wrong with all but its distributed checkpoints."""
-    for part in missing_parts(step):
-        report.add_damage(part, None, MISSING)
-    for name in _files(step.path):
-        saved_by_torch = name.suffix == ".pt" and name.name != layout.COMMON
-        if saved_by_torch or name.name in (*step.framework.parts, "io.json"):
-            check = functools.partial(_check_file, name=str(name), quick=quick)
-            report.merge(check_twice(step.path, check))
-    check_mark(step.path, report)
+@dataclass
+class _Look:
+    verdict: Verdict
+    depth: Depth
+    check: Check
+    _seen: set[StoragePath] = field(default_factory=set)
 
-
-def check_mark(step: StoragePath, report: Report) -> None:
-    if (mark := unfinished_mark(step)).exists():
-        whole = "; the checkpoint is otherwise whole" if report.ok else ""
-        report.add_damage(mark.name, None, f"NeMo will not resume while this marker exists{whole}")
-
-
-def examine(step: Step, check: Check, quick: bool) -> Report:
-    """A step by all its parts."""
-    whole, found = Report(step.path), list(checkpoints(step.path, MAX_DEPTH, set()))
-    for report in (check(path, quick) for path in found):
-        whole.merge(report, os.path.relpath(report.path.path, step.path.path))
-    if noted := notes.read(weights(step.path)):
-        whole.add_damage(*noted)
-    other_parts(step, whole, quick)
-    small = {*step.framework.parts, "context", "tokenizer"}
-    rest = [
-        name
-        for name in _files(step.path)
-        if not {name.name, name.parent.name} & small - _HOLD_WEIGHTS
-    ]
-    if not found and not any(name.suffix == ".pt" for name in rest):
-        problem = "holds no weights in a format that can be checked"
-        if rest:
-            whole.add_doubt("", None, problem)
-            whole.error = Unknown(problem)
+    def at_part(self, name: str, is_needed: bool) -> None:
+        step = self.verdict.step.path
+        part = step if name == "." else step / name
+        if is_needed and not part.exists():
+            part.refresh()
+        if (status := part.find()) is None:
+            if is_needed:
+                self._add_damage(name, MISSING)
+        elif not status.is_dir:
+            self.at_all([(part, False)], is_read=True, is_needed=is_needed)
         else:
-            whole.add_damage("", None, problem)
-    return whole
+            found = list(files.walk(part, MAX_DEPTH, into_checkpoints=False))
+            self.at_all(found, is_read=True, is_needed=False)
+            kinds = {is_checkpoint or files.holds_weights(path) for path, is_checkpoint in found}
+            if is_needed and kinds <= {False}:
+                self._add_damage(name, NO_WEIGHTS)
+            elif is_needed and True not in kinds:
+                for report in (self.verdict.needed, self.verdict.files):
+                    report.note("it holds no weights in a format that we know", unrecognized=True)
+
+    def at_all(
+        self, found: Iterable[tuple[StoragePath, bool]], *, is_read: bool, is_needed: bool
+    ) -> None:
+        for path, is_checkpoint in found:
+            if path not in self._seen:
+                self._seen.add(path)
+                name = os.path.relpath(path.path, self.verdict.step.path.path)
+                if is_checkpoint:
+                    self._at_checkpoint(path, name, is_read)
+                else:
+                    self._at_file(path, name, is_read, is_needed)
+
+    def _at_checkpoint(self, folder: StoragePath, name: str, is_read: bool) -> None:
+        verdict = self.verdict
+        report = verdict.checkpoints[folder] = self.check(folder, self.depth)
+        if not is_read:
+            return
+        verdict.has_weights = True
+        verdict.needed.merge(report, name)
+        if not verdict.noted and (noted := notes.read(folder)):
+            verdict.noted = noted._replace(file=os.path.normpath(f"{name}/{noted.file}"))
+        if report.seal and report.seal.nan is not None:
+            verdict.nan = verdict.nan or report.seal.nan
+
+    def _at_file(self, file: StoragePath, name: str, is_read: bool, is_needed: bool) -> None:
+        verdict = self.verdict
+        holds_weights = bool(files.holds_weights(file))
+        verdict.has_weights |= holds_weights and is_read
+        if holds_weights and self.depth is Depth.SMALL_FILES:
+            return
+        check = functools.partial(
+            files.check, name=name, needed=is_needed, skip_data=self.depth < Depth.DATA
+        )
+        report = check_twice(verdict.step.path, check)
+        verdict.files.merge(report)
+        if is_read:
+            verdict.needed.merge(report)
+
+    def at_mark(self) -> None:
+        """Only a seal proves that a step which NeMo calls unfinished is one save, and all of it."""
+        verdict = self.verdict
+        seals = [report.seal for report in verdict.checkpoints.values()]
+        is_whole = bool(seals) and all(seals) and verdict.needed.verdict == "whole"
+        problem = mark_problem(verdict.step.unfinished_mark, verdict.needed.ok)
+        verdict.files.add_damage(*problem)
+        if not (is_whole and verdict.step.is_last):
+            verdict.needed.add_damage(*problem)
+
+    def _add_damage(self, name: str, message: str) -> None:
+        for report in (self.verdict.needed, self.verdict.files):
+            report.add_damage("" if name == "." else name, None, message)
 
 
-def examine_nemo_file(file: StoragePath, check: Check, quick: bool) -> Report:
+def mark_problem(mark: StoragePath, is_whole: bool) -> Problem:
+    whole = "; the checkpoint is otherwise whole" if is_whole else ""
+    return Problem(mark.name, None, f"stock NeMo will not resume while this marker exists{whole}")
+
+
+def examine_nemo_file(file: StoragePath, depth: Depth, check: Check) -> Report:
     """Check the weights inside a .nemo file, without unpacking it."""
     whole = Report(file)
     with whole.checking(""):
         inside = ArchivePath.root_of(file)
-        found = list(checkpoints(inside, MAX_DEPTH, set()))
-        for report in (check(path, quick) for path in found):
-            whole.merge(report, os.path.relpath(report.path.path, file.path))
-            whole.records += report.records
-            whole.bytes += report.bytes
-            whole.seal = report.seal
-        by_torch = [str(name) for name in _files(inside) if name.suffix == ".ckpt"]
-        for name in by_torch:
-            whole.merge(check_twice(inside, functools.partial(_check_file, name=name, quick=quick)))
-            whole.records += 1
-            whole.bytes += (inside / name).stat().size
-        if not found and not by_torch:
+        for path, is_checkpoint in files.walk(inside, MAX_DEPTH, into_checkpoints=True):
+            name = os.path.relpath(path.path, file.path)
+            if is_checkpoint:
+                whole.merge(report := check(path, depth), name)
+                whole.records += report.records
+                whole.bytes += report.bytes
+                whole.seal = report.seal
+            elif name.endswith(".ckpt"):
+                skip_data = depth < Depth.DATA
+                one = functools.partial(files.check, name=name, needed=True, skip_data=skip_data)
+                whole.merge(check_twice(inside, one))
+                whole.records += 1
+                whole.bytes += path.stat().size
+        if whole.ok and not (whole.records or whole.notes):
             raise Unknown("it holds no weights in a format that can be checked")
     return whole

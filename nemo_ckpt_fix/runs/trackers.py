@@ -1,13 +1,12 @@
 """The files in which a run points at its newest step."""
 
-import functools
 import json
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..errors import Damage, Unknown
-from ..format import parser
+from ..format import parser, text
 from ..storage.paths import StoragePath
 
 TEXT = "latest_checkpointed_iteration.txt"
@@ -38,15 +37,56 @@ class Tracker(NamedTuple):
     pointer: Pointer | None
     #: False if the frameworks are known not to read it as it is.
     clean: bool
+    #: Of STATE, the framework that goes by it. megatron-core 0.20 writes it, but never reads it.
+    reader: Literal["Bridge", "Megatron-LM", ""] = ""
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether a kill has left it empty or cut short."""
+        return self.pointer is None and not self.clean
 
 
 def read(run: StoragePath) -> list[Tracker]:
-    """The last written first: that is a person's edit, or what a kill between the two left."""
+    """Read a run's trackers. The one that its framework goes by comes first."""
     found = []
-    for name, parse in ((TEXT, _parse_text), (STATE, functools.partial(_parse_state, run))):
-        with suppress(FileNotFoundError, NotADirectoryError):
-            found.append(Tracker(run / name, *parse((run / name).source().read(0, _MAX_BYTES))))
-    return sorted(found, key=lambda each: -each.path.stat().mtime_ns)
+    with suppress(FileNotFoundError, NotADirectoryError):
+        found.append(Tracker(run / TEXT, *_parse_text(_read(run / TEXT))))
+    with suppress(FileNotFoundError, NotADirectoryError):
+        state = _parse_state(run, _read(run / STATE))
+        if state.reader and found and _has_gone_on_without(state, found[0]):
+            state = state._replace(reader="")
+        found.insert(0 if state.reader else 1, state)
+    return found
+
+
+def _read(file: StoragePath) -> bytes:
+    source = file.source()
+    return source.read(0, min(source.size, _MAX_BYTES))
+
+
+def _has_gone_on_without(state: Tracker, other: Tracker) -> bool:
+    """Whether the run has passed to a framework that keeps no train state."""
+    if not (state.pointer and other.pointer) or other.pointer.step <= state.pointer.step:
+        return False
+    step = _folder_of(other.path.parent, other.pointer)
+    return step.is_dir() and not (step / TRAIN_STATE).exists()
+
+
+def _folder_of(run: StoragePath, named: Pointer) -> StoragePath:
+    return run / (RELEASE if named.release else f"iter_{named.step:07d}")
+
+
+def disagreement(trackers: list[Tracker]) -> str:
+    """Say so if the text names another step than the framework takes, as after a person's edit."""
+    if len(trackers) < 2 or not trackers[0].reader:
+        return ""
+    state, edited = trackers
+    if edited.pointer is None or str(edited.pointer) == str(state.pointer):
+        return ""
+    return (
+        f"{TEXT} says {edited.pointer}, but {state.reader} goes by {STATE}, which says"
+        f" {state.pointer}. If that was an edit, delete {STATE}"
+    )
 
 
 def pointer(trackers: list[Tracker]) -> Pointer | None:
@@ -57,8 +97,8 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     with suppress(ValueError):
         if (step := int(data.decode())) >= 0:
             return Pointer(step), True
-    text = data.decode(json.detect_encoding(data), "replace")
-    found = _EDITED.fullmatch(text.strip().lower())
+    typed = data.decode(json.detect_encoding(data), "replace")
+    found = _EDITED.fullmatch(typed.strip().lower())
     if found is None:
         # Only a blank one is proof of a kill. Other text may mean something to the framework.
         return None, bool(data.strip(b"\0 \t\r\n"))
@@ -67,21 +107,26 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     return Pointer(int(found[1])), False
 
 
-def _parse_state(run: StoragePath, data: bytes) -> tuple[Pointer | None, bool]:
+def _parse_state(run: StoragePath, data: bytes) -> Tracker:
     try:
         with parser.Record.of(data) as record:
-            numbers = record.integers("step", "release")
+            numbers = record.integers("step", "release", "do_train")
     except Damage:
-        return None, False
+        return Tracker(run / STATE, None, False)
     except Unknown:
         numbers = {}
     if "step" not in numbers:  # Of a layout that the framework may know, though we do not.
-        return None, True
+        return Tracker(run / STATE, None, True)
     if "release" in numbers:
-        return Pointer(numbers["step"], bool(numbers["release"])), True
-    # megatron-core 0.20 stores no such flag, but this file is a copy of its checkpoint's.
+        named = Pointer(numbers["step"], bool(numbers["release"]))
+        return Tracker(run / STATE, named, True, "Megatron-LM")
+    # The others store no such flag, but this file is a copy of its checkpoint's.
     of_release = run / RELEASE / TRAIN_STATE
-    return Pointer(numbers["step"], of_release.exists() and of_release.read() == data), True
+    named = Pointer(numbers["step"], of_release.exists() and of_release.read() == data)
+    # Older releases of Bridge have the same fields as megatron-core 0.20.
+    config = _folder_of(run, named) / RUN_CONFIG
+    is_bridges = "do_train" not in numbers or (config.exists() and text.is_by_bridge(_read(config)))
+    return Tracker(run / STATE, named, True, "Bridge" if is_bridges else "")
 
 
 def point(tracker: StoragePath, target: Pointer, folder: StoragePath) -> None:

@@ -6,6 +6,7 @@ from ..errors import Damage, Unknown
 from ..format import index, marker, opcodes, parser, seal
 from ..format.layout import COMMON, INDEX, MARKER
 from ..format.seal import Checksum
+from .paths import StoragePath
 from .report import MISSING, Report
 from .stage import pending
 
@@ -66,6 +67,14 @@ def find_seal(report: Report) -> None:
             report.seal = seal.read(stream)
         except Unknown as unknown:
             report.note(f"{INDEX}: {unknown}; it was checked as if it had none", unrecognized=True)
+
+
+def seal_in(folder: StoragePath) -> seal.Seal | None:
+    """Return a checkpoint's seal, if it has one that can be read. Storage's errors are raised."""
+    unreadable = FileNotFoundError, NotADirectoryError, Damage, Unknown
+    with suppress(*unreadable), (folder / INDEX).open() as stream:
+        return seal.read(stream)
+    return None
 
 
 def check_index(report: Report) -> None:

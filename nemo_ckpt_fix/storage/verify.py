@@ -82,6 +82,18 @@ def check_sizes(path: StoragePath) -> tuple[Report, dict[str, Iterable[Entry]]]:
     return check_twice(path, check), files
 
 
+def records_in(report: Report, is_wanted: Callable[[str], bool]) -> Iterator[Entry]:
+    """Yield the records of some data files, by the report's seal or else by the index."""
+    if report.seal:
+        for name, file in report.seal.data_files.items():
+            if is_wanted(name):
+                yield from (_sealed_entry(name, span) for span in file.spans())
+        return
+    with report.checking(INDEX):
+        listed = index.entries(_load_index(report.path))
+        yield from (each for each in listed if layout.data_name(each.file) and is_wanted(each.file))
+
+
 def _sealed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
     assert report.seal is not None
     for name, file in sorted(report.seal.data_files.items()):

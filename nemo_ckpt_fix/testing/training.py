@@ -68,9 +68,15 @@ class Job:
         parallel_state.initialize_model_parallel()
         self.model, self.optimizer, self.scheduler = Toy(names), None, None
 
-    def save(self, step: int, **options: Any) -> None:
+    def fill(self, step: int) -> None:
         for data in self.model.buffers():
             data.fill_(step)
+
+    def holds(self, step: int) -> bool:
+        return all(data.eq(step).all() for data in self.model.buffers())
+
+    def save(self, step: int, **options: Any) -> None:
+        self.fill(step)
         self._progress.iteration, self._progress.consumed_train_samples = step, 2 * step
         checkpointing.save_checkpoint(
             step, [self.model], self.optimizer, self.scheduler, 0, **options
@@ -84,8 +90,7 @@ class Job:
         step, _ = checkpointing.load_checkpoint(
             [self.model], self.optimizer, self.scheduler, **self._resuming, **options
         )
-        weights = set(torch.cat(list(self.model.buffers())).tolist())
-        if step == 0 and weights == {-1}:
+        if step == 0 and Job.holds(self, -1):
             return "scratch"
-        right = weights == {step} and self._progress.consumed_train_samples == 2 * step
+        right = self.holds(step) and self._progress.consumed_train_samples == 2 * step
         return int(step) if right else "wrong"

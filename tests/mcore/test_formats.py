@@ -1,15 +1,12 @@
 """Megatron-LM's own save_checkpoint and load_checkpoint, in the formats other than torch_dist."""
 
-import importlib
-import io
 import json
 
 import pytest
-import torch
 
 from rig import damage, launch, mcore, run, values
 from rig.mcore import on_stock
-from rig.training import Job, step_folder
+from rig.training import Job, step_folder, with_local_checkpoints
 
 
 class Optimizer:
@@ -49,21 +46,6 @@ def test_a_damaged_step_in_torchs_format_is_passed_over(tmp_path, flags):
     assert "wrong" in values(on_stock(resume, hang_after=20))
     outcomes = launch(resume)
     assert values(outcomes) == [10, 10] and "RESUMING FROM STEP 10," in outcomes[0].log
-
-
-def load_from_bytes(data):
-    """With the one that megatron-core 0.21 installs, torch 2.16 can unpickle no tensor."""
-    return torch.load(io.BytesIO(data), weights_only=False)
-
-
-def with_local_checkpoints(folder):
-    """A job, and the options for its saves and loads."""
-    torch.storage._load_from_bytes = load_from_bytes
-    managers = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers.local_manager"
-    manager = importlib.import_module(managers).LocalCheckpointManager
-    flags = "--non-persistent-ckpt-type", "local", "--non-persistent-local-ckpt-dir", folder / "l"
-    job = Job(folder, *flags, "--non-persistent-local-ckpt-algo", "atomic")
-    return job, {"checkpointing_context": {"local_checkpoint_manager": manager(folder / "l")}}
 
 
 @pytest.mark.parametrize("persistent", [True, False])

@@ -1,16 +1,15 @@
 """Runs that people have moved back or copied, and that other jobs change meanwhile."""
 
-import json
 import os
 import shutil
 
 import pytest
 import torch
 
-from rig import caught, command, damage, faults, launch, run, values
+from rig import answers, caught, command, damage, faults, launch, run, values
 from rig.mcore import MSC, needs_msc, on_stock
 from rig.processes import another_job
-from rig.training import TRACKER, Job, checkpointing, move_back, step_folder, train
+from rig.training import TRACKER, Job, checkpointing, move_back, step_folder, steps_in, train
 
 
 def load(folder, *flags):
@@ -19,15 +18,6 @@ def load(folder, *flags):
 
 def load_on_stock(folder, *flags):
     return [each.value for each in on_stock(lambda _: Job(folder, *flags).load(), hang_after=5)]
-
-
-def by_the_commands(folder):
-    (found,) = json.loads(command("verify", "--json", folder).stdout)["paths"]
-    return command("resume", folder).stdout.strip(), found["resume_from"]
-
-
-def steps_in(folder):
-    return sorted(int(each.name[5:]) for each in folder.glob("iter_*"))
 
 
 def clean_up(folder, **options):
@@ -54,7 +44,7 @@ def test_a_fallback_never_lands_on_an_abandoned_step(folder, file):
     damage.cut_file(step_folder(folder, 30) / file)
     assert 20 not in load_on_stock(folder)
     assert load(folder) == [20, 20]
-    assert by_the_commands(folder) == (str(step_folder(folder, 20)),) * 2
+    assert answers(folder) == [str(step_folder(folder, 20))] * 2
     damage.zero(step_folder(folder, 20), "b")
     assert load(folder) == [10, 10]
 
@@ -84,8 +74,7 @@ def test_clean_up_does_not_count_on_an_abandoned_or_a_damaged_step(folder, tmp_p
 
 def test_a_tracker_that_is_no_longer_written_does_not_stop_clean_up(folder):
     state = folder / "latest_train_state.pt"
-    torch.save({"step": torch.tensor(10)}, state)
-    os.utime(state, (0, 0))
+    torch.save({"step": torch.tensor(10), "do_train": torch.tensor(True)}, state)  # As 0.20 does.
     run(clean_up(folder), world=1)
     assert steps_in(folder) == [10, 30]
     state.unlink()
@@ -208,3 +197,24 @@ def test_verify_says_when_the_pointer_leads_nowhere(folder):
     (folder / TRACKER).write_text("the one before last")
     done = command("verify", folder)
     assert done.returncode == 1 and TRACKER in done.stdout
+
+
+def test_a_fallback_never_lands_on_an_abandoned_non_persistent_step(tmp_path):
+    flags = "--non-persistent-ckpt-type", "global"
+
+    def first(_):
+        job = Job(tmp_path, *flags)
+        job.save(10)
+        job.save(15, non_persistent_ckpt=True)
+
+    def second(_):
+        job = Job(tmp_path, *flags, "--ckpt-step", 10)
+        job.load()
+        job.save(20)
+
+    run(first)
+    run(second)
+    damage.cut(step_folder(tmp_path, 20))
+    assert 10 not in load_on_stock(tmp_path, *flags)
+    assert load(tmp_path, *flags) == [10, 10]
+    assert answers(tmp_path) == [str(step_folder(tmp_path, 10))] * 2

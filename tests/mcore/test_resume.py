@@ -347,6 +347,6 @@ def test_the_demos_last_scene():
 
 
 def test_a_short_campaign(tmp_path):
-    counts = restarts.campaign(tmp_path, seed=2, count=6, patched=True)
-    assert counts["starts"] == 6 and counts["kills"] and counts["damaged"]
+    counts = restarts.campaign(tmp_path, seed=2, count=9, patched=True)
+    assert counts["starts"] == 9 and counts["kills"] and counts["damaged"]
     assert not any(counts[harm] for harm in restarts.HARMS)

@@ -1,5 +1,6 @@
 """`resume` and `verify` on each framework's run directory, made of real checkpoints."""
 
+import itertools
 import json
 import os
 import pickle
@@ -12,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from nemo_ckpt_fix import cli
 from nemo_ckpt_fix.runs import trackers
 from nemo_ckpt_fix.storage.verify import verify
-from rig import damage, mcore, run
+from rig import answers, damage, mcore, run
 
 SHAPE = {"size": 2000}
 #: A step's name, its checkpoints, and its other files.
@@ -21,7 +22,11 @@ LAYOUTS = {
     "Bridge": ("iter_{:07d}", ["."], ["train_state.pt", "run_config.yaml"]),
     "NeMo": ("m--loss=0.5-step={}-samples=8", ["weights"], ["context/io.json"]),
     "verl": ("global_step_{}", ["actor/dist_ckpt", "critic/dist_ckpt"], ["data.pt"]),
-    "NeMo-RL": ("step_{}", ["policy/weights/iter_0000000"], ["training_info.json"]),
+    "NeMo-RL": (
+        "step_{}",
+        ["policy/weights/iter_0000000"],
+        ["training_info.json", "train_dataloader.pt"],
+    ),
 }
 
 
@@ -85,7 +90,9 @@ def test_a_step_is_judged_by_all_its_parts(build, command, framework):
     assert (code, out) == (0, f"{older}\n") and "wrong CRC" in err and listing(folder) == before
     assert newest_good(command, folder).startswith(str(older))
     assert mcore.reload(older / parts[-1], **SHAPE) == 1
-    (older / (files or ["metadata.json"])[0]).unlink()
+    # NeMo and verl resume without theirs.
+    needed = files[0] if framework in ("Bridge", "NeMo-RL") else f"{parts[0]}/metadata.json"
+    (older / needed).unlink()
     assert command("resume", folder)[1] == f"{oldest}\n"
     assert newest_good(command, folder).startswith(str(oldest))
     damage.cut(oldest / parts[0])
@@ -98,8 +105,7 @@ def test_a_step_is_judged_by_all_its_parts(build, command, framework):
     ["20", " 20 \r\n", "\ufeff20\n", '"20"', "0000020", "ITER_0000020/", "20\n".encode("utf-16")],
 )
 def test_a_tracker_as_people_edit_it(build, command, text):
-    _, older, newest = build("Bridge")
-    os.utime(newest.parent / trackers.STATE, (0, 0))
+    _, older, newest = build("Megatron-LM")
     (newest.parent / trackers.TEXT).write_bytes(text if isinstance(text, bytes) else text.encode())
     assert command("resume", newest.parent)[:2] == (0, f"{older}\n")
 
@@ -127,16 +133,56 @@ def test_what_gives_no_answer(build, command, tmp_path):
     unmounted = tmp_path / "other"
     shutil.copytree(build("verl")[0], unmounted / "global_step_9")
     (unmounted / "global_step_20").symlink_to("absent")
-    newest = tmp_path / "my run/global_step_100"
-    shutil.rmtree(newest)
-    (newest / "actor").mkdir(parents=True)
-    (newest / "actor/model.bin").write_text("another format")
+    shutil.rmtree(tmp_path / "my run/global_step_100")
     for path, words in [
-        (newest.parent, "cannot be checked"), (tmp_path, "holds no step"),
+        (tmp_path / "my run", "step 100 is not there"), (tmp_path, "holds no step"),
         (unmounted, "No such file"), ("msc://a/b", "multi-storage-client"),
     ]:  # fmt: skip
         code, out, err = command("resume", path)
         assert (code, out) == (1, "") and words in err
+
+
+def test_a_format_that_we_do_not_know_is_not_passed_over(build, command):
+    newest = build("verl")[2]
+    for role in ("actor", "critic"):
+        shutil.rmtree(newest / role / "dist_ckpt")
+        (newest / role / "model.bin").write_text("another format")
+    code, out, err = command("resume", newest.parent)
+    assert (code, out) == (0, f"{newest}\n") and "in a format that we know" in err
+
+
+@pytest.mark.parametrize("harm", ["absent", "empty", "blank tracker", "text"])
+def test_a_pointer_that_leads_nowhere_is_bad_until_it_is_repaired(build, command, harm):
+    _, older, newest = build("Megatron-LM")
+    if harm in ("absent", "empty"):
+        shutil.rmtree(newest)
+    else:
+        (newest.parent / trackers.TEXT).write_text("the best one" if harm == "text" else "")
+    if harm == "empty":
+        newest.mkdir()
+    assert command("verify", newest.parent)[0] == 1
+    # A job rebuilds a blank tracker by itself.
+    assert answers(newest.parent) == [str(newest) if harm == "blank tracker" else None] * 2
+    assert command("resume", newest.parent, "--repair")[0] == 0
+    repaired = older if harm in ("absent", "empty") else newest
+    assert answers(newest.parent) == [str(repaired)] * 2 and mcore.reload(repaired, **SHAPE) == 1
+
+
+def test_parts_that_no_resume_reads_are_reported_but_do_not_decide(build, command):
+    newest = build("NeMo")[2]
+    (newest / "context/io.json").write_text("{")
+    code, out, _ = command("verify", newest.parent)
+    assert code == 1 and "context/io.json" in out and answers(newest.parent) == [str(newest)] * 2
+
+
+def test_verls_fsdp_needs_every_ranks_file(tmp_path, command):
+    for step, rank in itertools.product((1, 2), range(2)):
+        (actor := tmp_path / f"global_step_{step}/actor").mkdir(parents=True, exist_ok=True)
+        torch.save({"w": torch.ones(9)}, actor / f"model_world_size_2_rank_{rank}.pt")
+    (tmp_path / trackers.TEXT).write_text("2")
+    assert command("verify", tmp_path)[0] == 0
+    (actor / "model_world_size_2_rank_1.pt").unlink()
+    assert answers(tmp_path) == [str(tmp_path / "global_step_1")] * 2
 
 
 def test_torchs_own_format_is_good(tmp_path, command):

@@ -1,12 +1,15 @@
 """Runs test functions on real ranks, and scripts in fresh interpreters."""
 
 import gc
+import io
+import json
 import logging
 import os
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
 from nemo_ckpt_fix.testing import shims
@@ -94,6 +97,18 @@ def command(*arguments, path=None, **variables):
         env=clean_environment(*path or inherited_path(), **variables), capture_output=True,
         timeout=300, check=False,
     )  # fmt: skip
+
+
+def answers(run):
+    """Where `resume` and `verify` say that a run would resume from."""
+    from nemo_ckpt_fix import cli
+
+    def ask(name):
+        with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()):
+            cli.main([name, "--json", str(run)])
+        return json.loads(printed.getvalue())
+
+    return [ask("resume")["path"], ask("verify")["paths"][0]["resume_from"]]
 
 
 def unknown_apex(folder):

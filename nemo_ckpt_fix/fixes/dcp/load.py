@@ -19,6 +19,7 @@ from ...distributed.attempt import Attempt
 from ...distributed.lockstep import ALONE
 from ...patching import gates
 from ...progress import STORAGE
+from .. import catalog
 from . import third_party
 
 _CACHING_READERS = (
@@ -59,7 +60,8 @@ def load_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
         with reading_ranges(reader, folder):
             return wrapped(*args, **kwargs)
 
-    return Load(folder, folder).run(once, ALONE if given["no_dist"] else given["process_group"])
+    load = Load(folder, folder, leaves_notes=catalog.is_chosen(catalog.RESUME))
+    return load.run(once, ALONE if given["no_dist"] else given["process_group"])
 
 
 def _reads_an_index(reader: Any) -> bool:

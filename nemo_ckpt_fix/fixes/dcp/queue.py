@@ -17,6 +17,7 @@ from ...checkpoint.calls import recording_failure
 from ...distributed.attempt import current
 from ...distributed.lockstep import LockStep
 from ...distributed.turns import turn
+from ...log import logger, rank
 from ...patching import gates
 from ...transfer.job import Job
 from ..megatron.calls import own_errors
@@ -96,7 +97,10 @@ def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
     ours = [call for call in calls if isinstance(call.async_caller, ThreadCaller)]
     if ours and any((*args[:1], kwargs.get("abort"))):
         for call in ours:
-            call.async_caller.job.close("the save was aborted")
+            job = call.async_caller.job
+            if rank() == 0:
+                logger.error("the job has aborted its save to %r", str(job.folder))
+            job.close("the save was aborted")
             calls.remove(call)
     elif ours and not sys.is_finalizing():
         # nvidia-resiliency-ext would skip this, having never started its worker.

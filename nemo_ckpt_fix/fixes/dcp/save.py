@@ -32,6 +32,7 @@ from ...patching import gates
 from ...transfer import gpu
 from ...transfer.writer import WriteJob
 from .. import catalog
+from ..megatron.calls import to_search
 from . import third_party
 
 #: The planners of async_save's calls, whose tensors torch has copied to the host.
@@ -42,7 +43,7 @@ _planned: "weakref.WeakKeyDictionary[Any, Save]" = weakref.WeakKeyDictionary()
 
 def gate(module: ModuleType) -> None:
     saver = sys.modules["torch.distributed.checkpoint.state_dict_saver"]
-    wanted = "storage_writer process_group coordinator_rank no_dist planner"
+    wanted = "state_dict storage_writer process_group coordinator_rank no_dist planner"
     gates.need_parameters(saver._save_state_dict, wanted)
     gates.need_parameters(_StorageInfo, "relative_path offset length")
     gates.need(dir(torch), "_foreach_copy_", "torch")
@@ -50,7 +51,7 @@ def gate(module: ModuleType) -> None:
 
 
 def plan_gate(module: ModuleType) -> None:
-    wanted = "storage_writer process_group coordinator_rank planner"
+    wanted = "state_dict storage_writer process_group coordinator_rank planner"
     gates.need_parameters(module.save_state_dict_async_plan, wanted)
 
 
@@ -95,7 +96,8 @@ def save_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     group = ALONE if given["no_dist"] else given["process_group"]
     leader = 0 if given["no_dist"] else given["coordinator_rank"]
     request = Request(folder_of(writer), True, in_background=in_background, leader=leader)
-    save = Save(request, request.folder, group, reset=_forget_plans)
+    state = to_search(given["state_dict"])
+    save = Save(request, request.folder, group, reset=_forget_plans, state=state)
     return save.run(_unless_unsupported(save, upstream, lambda: wrapped(*args, **kwargs)))
 
 
@@ -120,7 +122,8 @@ def async_plan(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     module = sys.modules[gates.innermost(wrapped).__module__]
     cache = given.get("metadata_cache") or getattr(module, "_checkpoint_metadata_cache", None)
     reset = functools.partial(_forget_plans, cache)
-    save = _planned[writer] = Save(request, request.folder, given["process_group"], reset=reset)
+    group, state = given["process_group"], to_search(given["state_dict"])
+    save = _planned[writer] = Save(request, request.folder, group, reset=reset, state=state)
     return save.run(_unless_unsupported(save, upstream, lambda: wrapped(*args, **kwargs)))
 
 

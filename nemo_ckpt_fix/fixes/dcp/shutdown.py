@@ -85,7 +85,7 @@ def finish() -> None:
         for queue in sorted(busy, key=lambda each: _scheduled(each.async_calls)):
             queue.maybe_finalize_async_calls(blocking=True)
     except Exception as error:
-        logger.warning("rank %d: gave up on the saves in flight: %s", rank(), error)
+        logger.error("rank %d: gave up on the saves in flight: %s", rank(), error)
         for queue in busy:
             _abandon(queue)
     finally:
@@ -112,4 +112,10 @@ def destroy_process_group(wrapped: Any, instance: None, args: Any, kwargs: Any) 
     group = args[0] if args else kwargs.get("group")
     if group is None or group is dist.group.WORLD:
         finish()
+    return wrapped(*args, **kwargs)
+
+
+def before_abort(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Wrap Bridge's abort of its queue after an error. An in-process restart does not come here."""
+    finish()
     return wrapped(*args, **kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...storage import locate
 from ...storage.paths import StoragePath
+from .. import catalog
 
 
 def own_errors() -> list[type]:
@@ -19,6 +20,11 @@ def folder_of(path: object) -> StoragePath:
     """Find the storage that Megatron means by a path."""
     feature = getattr(sys.modules.get("megatron.core.msc_utils"), "MultiStorageClientFeature", None)
     return locate(path, through_client=feature is not None and feature.is_enabled())
+
+
+def to_search(state: object) -> object:
+    """Return the state dict, unless the look for NaN is switched off with the fix that uses it."""
+    return state if catalog.is_chosen(catalog.RESUME) else None
 
 
 def fresh_copy(state: Any, change: Callable[[Any], None] | None = None) -> Any:

@@ -116,6 +116,7 @@ def _load_of(path: object) -> Load:
     return Load(
         path, calls.folder_of(path), calls.own_errors(), has_marker=True,
         is_checked=catalog.is_applied(catalog.READER), error_hints=ERROR_HINTS,
+        leaves_notes=catalog.is_chosen(catalog.RESUME),
     )  # fmt: skip
 
 

@@ -68,6 +68,7 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         reset=functools.partial(plans.forget, strategy),
         error=calls.own_errors(),
         unsupported_reason=_unsupported_reason(strategy),
+        state=calls.to_search(given["sharded_state_dict"]),
     )
     request = whole.run(upstream)
     if not whole.request.blocking and request is not None:

@@ -1,19 +1,15 @@
-"""NeMo 2's AutoResume and NeMo 1's exp_manager.
-
-They choose before any rank has met another, so they go by notes on disk.
-"""
+"""NeMo 2's AutoResume and NeMo 1's exp_manager."""
 
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...checkpoint import diagnosis, load, resume
+from ...checkpoint import next_start, resume
+from ...log import warn_once
 from ...patching import gates
-from ...runs import choose, frameworks, notes
-from ...storage import locate
-from ...storage.paths import StoragePath
-
-_reported: set[StoragePath] = set()
+from ...runs import frameworks, judge
+from ...runs.frameworks import Step
+from ...storage import locate, small_files
 
 
 def gate(module: ModuleType) -> None:
@@ -29,40 +25,56 @@ def check_resume(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     trainer = given["trainer"]
     named = getattr(trainer, "ckpt_path", None), str(given["resume_from_checkpoint"])
     result = wrapped(*args, **kwargs)
-    if given["resume_if_exists"] and (found := getattr(trainer, "ckpt_path", None)) not in named:
+    if not given["resume_if_exists"]:
+        return result
+    if (found := getattr(trainer, "ckpt_path", None)) not in named:
         trainer.ckpt_path = str(_unless_damaged(found))
+    elif found is None:
+        resume.warn_of_unused_steps(locate(given["dirpath"] or f"{given['log_dir']}/checkpoints"))
     return result
 
 
-def find_trainer_ckpt_path(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+def find_trainer_ckpt_path(wrapped: Any, auto_resume: Any, args: Any, kwargs: Any) -> Any:
     """Only called for resume_if_exists, and never for a path that the user has named."""
-    return _unless_damaged(wrapped(*args, **kwargs))
+    from nemo.utils import AppState
+
+    if found := wrapped(*args, **kwargs):
+        return _unless_damaged(found)
+    run = auto_resume.resume_from_directory or f"{AppState().log_dir}/checkpoints"
+    resume.warn_of_unused_steps(locate(run))
+    return found
+
+
+def _last_at(path: Any) -> Step | None:
+    step = frameworks.step_at(locate(path))
+    return step if step and step.is_last and step.path.is_dir() else None
 
 
 def _unless_damaged(found: Any) -> Any:
     """Return the checkpoint that NeMo has found, or else the newest whole one before it."""
-    last = found and frameworks.step_at(locate(found))
-    if not last or not last.path.is_dir() or not last.path.name.endswith("last"):
+    if (last := _last_at(found)) is None:
         return found
-    # Only a load's proof counts against it, since that is the one that all ranks have agreed on.
-    if (problem := notes.read(frameworks.weights(last.path))) is None:
-        load.watched.add(frameworks.weights(last.path).resolve())
-        return found
-    earlier = [
-        step
-        for step in frameworks.steps(last.path.parent)
-        if step.number <= last.number
-        and step.path.resolve() != last.path.resolve()
-        and not frameworks.unfinished_mark(step.path).exists()
-    ]
-    step, skipped = choose.newest_valid(
-        [last, *earlier],
-        lambda each, _: problem if each == last else resume.known_problem(each, defer=True),
-    )
-    if step is None:
-        raise diagnosis.nothing_whole(skipped, ())
-    load.watched.add(frameworks.weights(step.path).resolve())
-    if step.path not in _reported:  # AutoResume asks more than once.
-        _reported.add(step.path)
-        resume.report_fallback(skipped, step.number, step.path.parent)
-    return Path(step.path.path)
+    step = next_start.on_every_rank(frameworks.back_from(last))
+    return found if step == last else Path(step.path.path)
+
+
+def filter_out_unfinished(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Leave NeMo the one -last checkpoint to resume from, where a seal says which that is.
+
+    Of several, NeMo 1 takes none and NeMo 2 goes by time stamps. A kill or a fallback leaves two.
+    """
+    paths = gates.first_argument(wrapped, args, kwargs)
+    finished = wrapped(*args, **kwargs)
+    steps = {step: path for path in finished or paths if (step := _last_at(path))}
+    if len(steps) != len(finished or paths) or not steps or len(finished) == 1:
+        return finished
+    newest = max(steps, key=frameworks.saved_at)
+    if small_files.seal_in(frameworks.weights(newest.path)) is None:
+        return finished
+    if not finished:
+        verdict = judge.examine(newest, judge.Depth.SIZES)
+        if verdict.noted or verdict.needed.verdict != "whole":
+            return finished
+        warn_once("%r is marked unfinished, but is whole; removing the mark", str(newest.path))
+        newest.unfinished_mark.delete()  # Or NeMo would delete the checkpoint before loading it.
+    return [steps[newest]]

@@ -2,20 +2,31 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from contextvars import ContextVar
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
 
-from ...checkpoint.resume import NO_STEP, Resume, current
+from ...checkpoint.resume import NO_STEP, Resume, current, warn_of_unused_steps
 from ...errors import CheckpointError
+from ...log import rank
 from ...patching import gates
 from ...runs import trackers
+from ...runs.frameworks import NON_PERSISTENT
 from ...runs.trackers import Pointer
 from ...storage.paths import StoragePath
 from ..megatron import calls
+
+#: The runs that the Bridge job which is setting itself up may resume from.
+being_set_up: ContextVar[Collection[StoragePath]] = ContextVar("being set up", default=())
+
+
+def setup_gate(module: ModuleType) -> None:
+    gates.need_parameters(module.setup, "state")
 
 
 def gate(module: ModuleType) -> None:
@@ -43,8 +54,9 @@ def _only_evaluates(function: Any, given: dict[str, Any], config: Any) -> bool:
     return any(getattr(section, "skip_train", False) for section in sections)
 
 
-def _own_runs(function: Any, given: dict[str, Any], config: Any) -> set[StoragePath]:
+def own_runs(function: Any, given: dict[str, Any]) -> set[StoragePath]:
     """None, unless the job loads from where it saves, and nobody has named a step or a base."""
+    config = configuration(function, given)
     save, load = (getattr(config, name, None) for name in ("save", "load"))
     if not (save and load) or calls.folder_of(save).resolve() != calls.folder_of(load).resolve():
         return set()
@@ -61,21 +73,37 @@ def _own_runs(function: Any, given: dict[str, Any], config: Any) -> set[StorageP
     ):
         return set()
     passing = getattr(config, "non_persistent_global_ckpt_dir", None)
-    folders = save, passing or os.path.join(save, "non_persistent")
+    folders = save, passing or os.path.join(save, NON_PERSISTENT)
     return {calls.folder_of(each).resolve() for each in folders}
+
+
+def _warn_if_no_tracker(runs: Collection[StoragePath]) -> None:
+    with suppress(OSError):
+        if rank() == 0:
+            for run in sorted(runs):
+                if not trackers.read(run):
+                    warn_of_unused_steps(run)
+
+
+def setup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Wrap Bridge's set-up, which builds the model, and without a tracker never asks for a load."""
+    runs = own_runs(wrapped, gates.bind(wrapped, args, kwargs).arguments)
+    _warn_if_no_tracker(runs)
+    token = being_set_up.set(runs)
+    try:
+        return wrapped(*args, **kwargs)
+    finally:
+        being_set_up.reset(token)
 
 
 def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments
-    config = configuration(wrapped, given)
-    own_runs = _own_runs(wrapped, given, config)
+    runs = own_runs(wrapped, given)
     # With a group of its own, only some of the ranks may be here.
-    if not own_runs or current() or given.get("checkpoint_group") is not None:
+    if not runs or current() or given.get("checkpoint_group") is not None:
         return wrapped(*args, **kwargs)
-    # Without its train state a step loads, but with its counts of samples at 0.
-    has_train_state = hasattr(sys.modules[gates.innermost(wrapped).__module__], "read_train_state")
-    needed = (trackers.TRAIN_STATE,) * has_train_state + (trackers.RUN_CONFIG,) * ("state" in given)
-    resume = Resume(own_runs, calls.own_errors(), needed, calls.folder_of)
+    _warn_if_no_tracker(runs)
+    resume = Resume(runs, calls.own_errors(), calls.folder_of)
     # The arguments are read first, and the load that follows says what was skipped.
     return resume.run(lambda: wrapped(*args, **kwargs), quietly="args" in given)
 

@@ -1,0 +1,76 @@
+"""Looks for NaN in the parameters that a save is given, on their own device."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from ..log import logger, rank
+
+#: Where the frameworks keep the model. Optimizer state is left out, since its padding may be NaN.
+_MODEL = re.compile(r"model\d*|(sharded_)?state_dict")
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+#: A tensor's name, its data, and whether it is known to be a parameter.
+_Leaf = tuple[str, torch.Tensor, bool]
+
+
+def find(state: object) -> str | None:
+    """Return the name of a parameter that holds NaN, "" if none does, or None if we cannot tell."""
+    try:
+        groups = _parameters(state)
+        with torch.no_grad():
+            found = [_first_with_nan(names, tensors) for names, tensors in groups]
+    except Exception as error:  # Such as a full GPU. The save does not depend on this.
+        logger.debug("rank %d: not looking for NaN: %r", rank(), error)
+        return None
+    return max(found, default=None)
+
+
+def combine(first: str | None, second: str | None) -> str | None:
+    """Join two ranks' findings. A rank that could not look proves nothing either way."""
+    return first or second or (None if first is None and second is None else "")
+
+
+def _parameters(state: object) -> list[tuple[list[str], list[torch.Tensor]]]:
+    """Group them by device and dtype, as the kernels that take many tensors need it."""
+    leaves: list[_Leaf] = []
+    for key, value in state.items() if isinstance(state, Mapping) else ():
+        if _MODEL.fullmatch(str(key)):
+            leaves += _leaves(value, str(key))
+    # A buffer may hold NaN on purpose, but only some state dicts show which is which.
+    leaves = [leaf for leaf in leaves if leaf[2]] or leaves
+    groups: dict[object, tuple[list[str], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
+    for name, tensor, _ in leaves:
+        is_dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_meta
+        if is_dense and tensor.dtype in _DTYPES and tensor.numel():
+            names, tensors = groups[tensor.device, tensor.dtype]
+            names.append(name)
+            tensors.append(tensor)
+    return list(groups.values())
+
+
+def _leaves(node: object, name: str) -> Iterator[_Leaf]:
+    if hasattr(node, "replica_id"):  # One of Megatron's sharded objects.
+        name, node = getattr(node, "key", name), getattr(node, "data", None)
+    if isinstance(node, torch.Tensor):
+        local = getattr(node, "_local_tensor", node)  # Only parameters are DTensors.
+        yield name, local, local is not node or isinstance(node, torch.nn.Parameter)
+    elif isinstance(node, Mapping):
+        for key, value in node.items():
+            yield from _leaves(value, f"{name}.{key}")
+    elif isinstance(node, list):
+        for number, value in enumerate(node):
+            yield from _leaves(value, f"{name}.{number}")
+
+
+def _first_with_nan(names: list[str], tensors: list[torch.Tensor]) -> str:
+    if tensors[0].is_cuda:
+        # A sum of magnitudes is NaN only if one of them is: infinities add up to infinity.
+        results = torch._foreach_norm(tensors, 1)
+    else:
+        results = tuple(tensor.max() for tensor in tensors)
+    flags = torch.stack(results).cpu().isnan().tolist()
+    return names[flags.index(True)] if any(flags) else ""

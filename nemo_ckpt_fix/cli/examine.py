@@ -1,0 +1,100 @@
+"""What `verify` and `resume` share: reading each checkpoint once, and saying where a run stands."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..runs import choose, judge, trackers
+from ..runs.frameworks import Step
+from ..runs.judge import Depth
+from ..storage import locate
+from ..storage.paths import StoragePath
+from ..storage.report import Problem, Report
+from ..storage.verify import verify
+
+
+def path_of(given: str) -> StoragePath:
+    """Find what a path on the command line names. Raises OSError if nothing can."""
+    try:
+        return locate(os.path.expanduser(given), through_client="://" in given)
+    except ImportError:
+        raise OSError("remote storage needs the package multi-storage-client") from None
+    except (ValueError, RuntimeError) as error:
+        raise OSError(f"multi-storage-client cannot open it: {error}") from None
+
+
+class ResumePoint(NamedTuple):
+    step: Step | None = None
+    skipped: Sequence[tuple[Step, Problem]] = ()
+    #: Why there is no step.
+    error: str | None = None
+    remarks: Sequence[str] = ()
+
+
+class Examiner:
+    def __init__(self, *, quick: bool) -> None:
+        self.depth = Depth.HEADERS if quick else Depth.DATA
+        self.check = functools.cache(_check)
+        self.judge = functools.cache(lambda step: judge.examine(step, self.depth, self.check))
+
+    def resume_point(self, run: StoragePath, *, past_a_dead_end: bool = False) -> ResumePoint:
+        """Storage's errors are raised."""
+        choice, dead_end = choose.examine_run(run, self.judge)
+        if dead_end and not past_a_dead_end:
+            cure = (
+                f"; `resume --repair` would point it at {choice.step.path.name}"
+                if choice.step
+                else ""
+            )
+            return ResumePoint(error=f"the run's pointer leads nowhere: {dead_end}{cure}")
+        if choice.step is None:
+            return ResumePoint(None, choice.skipped, "no step up to the run's pointer is whole")
+        remarks = [*self.remarks_on(choice.step), *_remarks_on_trackers(choice.step)]
+        return ResumePoint(choice.step, choice.skipped, None, remarks)
+
+    def remarks_on(self, step: Step) -> list[str]:
+        verdict, remarks = self.judge(step), []
+        if verdict.needed.verdict == "unknown":
+            why = next(map(str, (*verdict.needed.problems, *verdict.needed.notes)), "")
+            remarks.append(f"nothing is proved against {step.path.name}, but: {why}")
+        if verdict.nan:
+            remarks.append(
+                f"{verdict.nan!r} holds NaN in {step.path.name}, and no earlier step is known to"
+                " be free of it"
+            )
+        return remarks
+
+
+def _remarks_on_trackers(step: Step) -> list[str]:
+    if step.framework.pointer != "tracker":
+        return []
+    if not (found := trackers.read(step.path.parent)):
+        return ["there is no tracker, so a job would start afresh; `resume --repair` writes one"]
+    remarks = [f"{each.path.name} is empty or cut short" for each in found if each.is_blank]
+    return [*remarks, *filter(None, [trackers.disagreement(found)])]
+
+
+class _Progress:
+    def __init__(self, path: StoragePath) -> None:
+        self._path, self._shown_at = path, time.monotonic()
+        self._live = sys.stderr.isatty()
+
+    def __call__(self, done: int, total: int) -> None:
+        if time.monotonic() - self._shown_at > (0.2 if self._live else 2):
+            self._shown_at = time.monotonic()
+            line = f"{done / max(total, 1):4.0%} of {total / 1e9:.2f} GB  {self._path.name[:50]}"
+            print(line, end="\r" if self._live else "\n", file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self._live:
+            print("\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _check(path: StoragePath, depth: Depth) -> Report:
+    progress = _Progress(path)
+    report = verify(path, quick=depth < Depth.DATA, progress=progress)
+    progress.clear()
+    return report

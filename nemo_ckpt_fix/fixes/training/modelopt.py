@@ -1,0 +1,44 @@
+"""ModelOpt reads a step while the model is built, long before load_checkpoint, and only once.
+
+So the step is chosen then, and with all of its data checked: there will be no second try.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from ...checkpoint.resume import Resume
+from ...patching import gates
+from ...runs import frameworks, trackers
+from ...runs.parts import MODELOPT
+from ..megatron import calls
+from . import resume as resuming
+
+
+def get_sharded_load_dir(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    from megatron.training import checkpointing
+
+    run = gates.first_argument(wrapped, args, kwargs)
+    own_runs = resuming.own_runs(checkpointing.load_checkpoint, {})
+    step = _checked_step(run, Resume(own_runs, calls.own_errors(), calls.folder_of))
+    return (Path(step), "") if step else wrapped(*args, **kwargs)
+
+
+def get_modelopt_checkpoint_path(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    run = gates.first_argument(wrapped, args, kwargs)
+    resume = Resume(resuming.being_set_up.get(), calls.own_errors(), calls.folder_of)
+    return _checked_step(run, resume) or wrapped(*args, **kwargs)
+
+
+def _checked_step(run: object, resume: Resume) -> str | None:
+    """Return the step that a run with ModelOpt's state is to resume from. A collective, if so."""
+    if not (dist.is_initialized() and resume.owns(str(run))):
+        return None
+    folder = calls.folder_of(run).resolve()
+    found = trackers.read(folder)
+    newest = frameworks.up_to(folder, trackers.pointer(found))[:1] if found else []
+    if not any((step.path / MODELOPT).is_dir() for step in newest):
+        return None
+    step = resume.checked_step(str(run), newest[0].pointer)
+    return str(folder / f"iter_{step.step:07d}") if step.step >= 0 and not step.release else None

@@ -1,0 +1,54 @@
+"""verl's and NeMo-RL's lookups of their newest step, which a driver makes for its workers."""
+
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+
+from ...checkpoint import next_start, resume
+from ...errors import CheckpointError
+from ...patching import gates
+from ...runs import frameworks, trackers
+from ...storage import locate
+
+
+def verl_gate(module: ModuleType) -> None:
+    gates.need_parameters(module.find_latest_ckpt_path, "path")
+
+
+def nemo_rl_gate(module: ModuleType) -> None:
+    gates.need(dir(module.CheckpointManager), "get_latest_checkpoint_path", "CheckpointManager")
+
+
+def find_latest_ckpt_path(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    if (path := gates.first_argument(wrapped, args, kwargs)) is None:
+        return wrapped(*args, **kwargs)
+    run = locate(path)
+    resume.repair_trackers(run)
+    try:
+        found = wrapped(*args, **kwargs)
+    except ValueError as error:
+        raise CheckpointError(
+            f"{str(run / trackers.TEXT)!r} names no step."
+            " `nemo-ckpt-fix resume --repair` rebuilds it"
+        ) from error
+    if found is None:
+        resume.warn_of_unused_steps(run)
+    return _unless_damaged(found)
+
+
+def get_latest_checkpoint_path(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    return _unless_damaged(wrapped(*args, **kwargs))
+
+
+def _unless_damaged(found: str | None) -> str | None:
+    newest = frameworks.step_at(locate(found)) if found else None
+    if newest is None or not newest.path.is_dir():
+        return found
+    if newest.framework.pointer == "tracker" and not newest.path.listdir():
+        return found  # As a mount looks that is not there.
+    # verl's supervised trainer has no driver.
+    is_rank = dist.is_initialized() and dist.get_world_size() > 1
+    choose = next_start.on_every_rank if is_rank else next_start.on_the_driver
+    step = choose(frameworks.back_from(newest))
+    return found if step == newest else str(step.path)

@@ -1,0 +1,121 @@
+"""Megatron-LM's own saves and loads, when a parameter has become NaN."""
+
+import json
+import math
+import shutil
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from nemo_ckpt_fix.storage import locate, small_files
+from rig import answers, command, launch, mcore, run, values
+from rig.mcore import on_stock
+from rig.training import Job, step_folder, steps_in, train, with_local_checkpoints
+
+RETAIN = "--save-retain-interval", 1000
+PASSING = "--non-persistent-ckpt-type", "global"
+
+
+def save_with_nan(job, step, **options):
+    job.poison = "b" if dist.get_rank() == 1 else None
+    job.save(step, **options)
+    job.poison = None
+
+
+def diverge(folder, *steps):
+    def on_rank(_):
+        job = Job(folder, *RETAIN)
+        job.load()
+        for step in steps:
+            save_with_nan(job, step)
+            for thread in threading.enumerate():
+                if "delete" in thread.name:
+                    thread.join()
+
+    return on_rank
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    train(path := tmp_path_factory.mktemp("saved"), 10)
+    return path
+
+
+@pytest.fixture
+def folder(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "run")
+
+
+def test_the_last_step_without_it_is_kept_and_resumed(folder, tmp_path):
+    stock, events = shutil.copytree(folder, tmp_path / "stock"), tmp_path / "events"
+    values(on_stock(diverge(stock, 20), hang_after=20))
+    assert steps_in(stock) == [20] and "wrong" in run(lambda _: Job(stock).load())
+    first, _ = outcomes = launch(diverge(folder, 20, 30, 40), settings={"events": events})
+    assert values(outcomes) and first.log.count("THE PARAMETER 'b' HOLDS NaN") == 3
+    listed = map(json.loads, events.read_text().splitlines())
+    assert [each["tensor"] for each in listed if each["kind"] == "nan"] == ["b"] * 3
+    assert steps_in(folder) == [10, 40] and "NaN in 'b'" in command("verify", folder).stdout
+    assert answers(folder) == [str(step_folder(folder, 10))] * 2
+    assert run(lambda _: Job(folder).load()) == [10, 10]
+    named = launch(lambda _: Job(folder, "--ckpt-step", 40).load())
+    assert values(named) == [40, "wrong"] and "was saved with NaN" in named[0].log
+
+
+def test_without_a_step_that_is_known_to_be_free_of_it_the_newest_is_taken(tmp_path):
+    values(on_stock(lambda _: Job(tmp_path).save(1000), hang_after=20))
+    run(diverge(tmp_path, 1010, 1020))
+    assert steps_in(tmp_path) == [1000, 1020]
+    assert run(lambda _: Job(tmp_path).load()) == [1020, "wrong"]
+
+
+@pytest.mark.parametrize("kind", ["global", "local"])
+def test_a_non_persistent_step_with_it_gives_way_to_the_persistent_one(folder, kind):
+    def start():
+        return (Job(folder, *PASSING), {}) if kind == "global" else with_local_checkpoints(folder)
+
+    def save(_):
+        job, options = start()
+        job.load(**options)
+        save_with_nan(job, 15, non_persistent_ckpt=True, **options)
+
+    def resume(_):
+        job, options = start()
+        return job.load(**options)
+
+    run(save)
+    assert values(on_stock(resume, hang_after=20)) == [15, "wrong"]
+    assert run(resume) == [10, 10]
+    assert answers(folder) == [str(step_folder(folder, 10))] * 2
+
+
+def test_only_parameters_count_and_infinity_does_not(tmp_path):
+    def sharded(key, data):
+        return mcore.ShardedTensor.from_rank_offsets(key, data)
+
+    def save(_):
+        weight = torch.nn.Parameter(torch.tensor([math.inf, -math.inf, 1.0]))
+        model = {"w": sharded("w", weight), "amax": sharded("amax", torch.tensor([math.nan]))}
+        padding = sharded("padding", torch.tensor([math.nan]))
+        mcore.save(state := {"model": model, "optimizer": {"padding": padding}}, tmp_path)
+        return mcore.dc.load(state, str(tmp_path))["model"]["w"].tolist()
+
+    assert run(save, world=1) == [[math.inf, -math.inf, 1.0]]
+    assert small_files.seal_in(locate(tmp_path)).nan == ""
+
+
+def test_a_look_that_fails_does_not_fail_the_save(folder):
+    def save(_):
+        def full(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        job, stack = Job(folder), torch.stack
+        job.load()
+        torch.stack = full
+        job.save(20)
+        torch.stack = stack
+        return job.load()
+
+    assert run(save) == [20, 20]
+    assert small_files.seal_in(locate(step_folder(folder, 20))).nan is None

@@ -1,0 +1,88 @@
+"""Runs with seeded random histories: the commands, the fallback and clean-up against the truth.
+
+HISTORIES sets how many there are of each layout.
+"""
+
+import os
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from nemo_ckpt_fix import DamagedCheckpointError
+from nemo_ckpt_fix.checkpoint import next_start, resume
+from nemo_ckpt_fix.runs import frameworks, retention
+from nemo_ckpt_fix.storage import locate
+from rig import answers, run
+from rig.histories import LAYOUTS, History
+
+SEEDS = range(int(os.environ.get("HISTORIES", 4)))
+
+
+def in_the_same_start(history):
+    folder, job = str(history.folder), resume.Resume({locate(history.folder).resolve()})
+
+    def load():
+        pointer = frameworks.step_at(locate(history.path(history.pointed_at()))).pointer
+        return history.load(
+            Path(history.layout.name.format(job.step(folder, lambda: pointer).step))
+        )
+
+    return job.run(load)
+
+
+def at_the_next_start(history):
+    is_nemo = history.layout.pointer == "last"
+    choose = next_start.on_every_rank if is_nemo else next_start.on_the_driver
+    newest = frameworks.step_at(locate(history.path(history.pointed_at())))
+    for _ in history.on_disk:  # Each start that fails has found one more damaged step.
+        try:
+            return history.load(choose(frameworks.back_from(newest)).path)
+        except DamagedCheckpointError:
+            continue
+    return "a crash loop"
+
+
+def check(history, framework):
+    """Returns whether the run had to fall back."""
+    best, (named, by_verify) = history.best(), answers(history.folder)
+    found = next(
+        (each for each in history.on_disk.values() if str(history.path(each)) == named), None
+    )
+    assert named == by_verify and found, history.log
+    assert not found.is_damaged and not found.is_abandoned, history.log
+    assert found is best or not history.is_on_record(), (found.number, best.number, history.log)
+    if framework != "ms-swift":
+        job = in_the_same_start if history.layout.name.startswith("iter") else at_the_next_start
+        assert job(history) == found.value, history.log
+    return found is not history.pointed_at()
+
+
+def clean_up(history):
+    best = history.best()
+    unseen = [each for each in history.candidates() if each.is_damaged and each.looks_whole]
+    needed = retention.needed_for_a_restart(locate(history.folder), resume.known_damage)
+    if history.is_on_record() and not (unseen and history.is_copy):
+        history.prune(lambda path: needed.includes(frameworks.step_at(locate(path))))
+        assert history.best() is best, history.log
+
+
+@pytest.mark.parametrize("framework", LAYOUTS)
+def test_every_answer_is_the_true_one(tmp_path, framework):
+    def on_rank(_):
+        counts = Counter()
+        for seed in SEEDS:
+            dice = random.Random(f"{framework} {seed}")
+            history = History(LAYOUTS[framework], tmp_path / str(seed), dice)
+            history.train()
+            events = [history.train, history.harm] * 3 + [history.roll_back, history.copy]
+            events += [history.prune, lambda history=history: clean_up(history)]
+            for _ in range(12):
+                dice.choice(events)()
+                counts.update(checks=1, fallbacks=check(history, framework))
+        return counts
+
+    (counts,) = run(on_rank, world=1, deadline=60 * len(SEEDS))
+    print(f"\n{framework}: {dict(counts)}")
+    assert counts["fallbacks"] > len(SEEDS)
