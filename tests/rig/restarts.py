@@ -73,10 +73,13 @@ class Lane:
     harmed: set = field(default_factory=set)
 
     def heads(self):
-        """Yield each folder of steps, and the step that its text tracker has reached."""
+        """Yield each folder of steps, and the step that the tracker which counts names."""
         for folder in (self.run / "non_persistent", self.run):
-            if (folder / TRACKER).exists() and (text := (folder / TRACKER).read_text()):
-                yield folder, int(text)
+            try:
+                yield folder, int(torch.load(folder / "latest_train_state.pt")["step"])
+            except (OSError, EOFError, RuntimeError):
+                if (folder / TRACKER).exists() and (text := (folder / TRACKER).read_text()):
+                    yield folder, int(text)
 
     def look(self, folder, step):
         """Return the save that lies there, if it is whole."""
@@ -108,11 +111,7 @@ class Lane:
         return [(each, folder) for each, folder in self.whole() if not each.has_nan]
 
     def is_abandoned(self, loaded, pointed_at):
-        # A kill between a save's two trackers leaves a step that is later than the text says.
-        return not any(
-            head is None or self.descends(head, loaded) or self.descends(loaded, head)
-            for head in pointed_at
-        )
+        return not any(head is None or self.descends(head, loaded) for head in pointed_at)
 
     def harm(self, dice):
         if len(good := self.good()) < 2:
