@@ -10,7 +10,6 @@ import os
 import statistics
 import sys
 import tempfile
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -20,6 +19,7 @@ import torch
 import torch.distributed as dist
 from measure import DEVICE, medians, scratch, sharded, timed
 
+from nemo_ckpt_fix.format.crc import crc32
 from nemo_ckpt_fix.storage.verify import verify
 from nemo_ckpt_fix.testing import shims
 from nemo_ckpt_fix.testing.ranks import Job
@@ -93,7 +93,7 @@ PEERS = {
 }  # fmt: skip
 #: These read our files, and fill no tensor.
 READERS = {
-    "raw reads": by_raw_reads, "raw reads with CRC": partial(by_raw_reads, check=zlib.crc32),
+    "raw reads": by_raw_reads, "raw reads with CRC": partial(by_raw_reads, check=crc32),
     "verify": by_verify,
 }  # fmt: skip
 

@@ -82,6 +82,20 @@ def _loads(shape, found):
     return _table([title, *columns.values()], [*rows, ["**stock / patched**", *ratios]])
 
 
+def _pretrain(found):
+    header = ["Seconds that a save adds", "GB", "Step", "Stock: first", "later", "Patched: first"]
+    header += ["later", "Bare copy", "Patched over that", "Share, saving every minute"]
+    rows = []
+    for name, sides in found.items():
+        stock, ours = sides.get("stock", {}), sides["patched"]
+        rows.append([
+            name, ours["bytes"] / 1e9, ours["step_s"], stock.get("first_s"), stock.get("later_s"),
+            ours["first_s"], ours["later_s"], ours["copy_s"], ours["later_s"] / ours["copy_s"],
+            f"{ours['later_s'] / 60:.2%}",
+        ])  # fmt: skip
+    return _table(header, rows)
+
+
 def _profile(results):
     phases = ("upstream", "prepare", "snapshot", "write", "commit")
     rows = [
@@ -95,7 +109,8 @@ def _profile(results):
 
 
 def tables(results):
-    parts = [_saves(results, shape) for shape in SHAPES if _contenders(results, shape)]
+    parts = [_pretrain(results["pretrain"])] if "pretrain" in results else []
+    parts += [_saves(results, shape) for shape in SHAPES if _contenders(results, shape)]
     parts += _profile(results)
     parts += [_loads(*each) for each in results.get("loads", {}).items()]
     if cold := results.get("cold"):
@@ -117,7 +132,11 @@ def tables(results):
             for name, each in optimizer.items()
         ]
         parts.append(_table(header, rows))
-    for part, title in (("seal", "With the seal"), ("rounds", "Busiest rank")):
+    for part, title in (
+        ("seal", "With the seal"),
+        ("nan", "Look for NaN"),
+        ("rounds", "Busiest rank"),
+    ):
         if found := results.get(part):
             keys = sorted(next(iter(found.values())))
             rows = [[name, *map(each.get, keys)] for name, each in found.items()]

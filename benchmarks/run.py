@@ -19,11 +19,13 @@ GPU = torch.cuda.is_available()
 OURS = ["patched", *["gpu snapshot"] * GPU]
 #: Name: (stack, script, its arguments). nvidia-resiliency-ext's worker needs a GPU.
 PARTS = {
+    "pretrain": ("0.19", "pretrain.py", []),
     "0.16": ("0.16", "saves.py", [*OURS, "limit", "stock", "dcp", "patched dcp", "tenfold"]),
     "0.21": ("0.21", "saves.py", [*OURS, *["nvrx"] * GPU, "stock"]),
     "loads": ("0.16", "loads.py", ["memory"]),
     "cold": ("0.16", "loads.py", ["cold"]),
     "seal": ("0.16", "seal.py", []),
+    "nan": ("0.16", "nan.py", []),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),
 }
@@ -57,6 +59,9 @@ def main():
     parser.add_argument("--scale", type=float, default=1 if GPU else 0.1, help="1 is about 4 GB")
     parser.add_argument("--repeats", type=int, default=5, help="of each measurement, at most")
     parser.add_argument("--seconds", type=float, default=3.5, help="to repeat one for, at most")
+    parser.add_argument("--formats", nargs="+", default=["torch_dist", "fsdp_dtensor", "local"])
+    parser.add_argument("--interval", type=int, default=20, help="steps between pretrain's saves")
+    parser.add_argument("--no-stock", action="store_true", help="leave out pretrain's stock runs")
     parser.add_argument("--tmpfs", default="/dev/shm")
     parser.add_argument("--disk", default="/var/tmp")
     parser.add_argument("--out", type=Path, default=ROOT / "bench-results")

@@ -1,14 +1,19 @@
 """What happened, for three audiences: rank 0's log, users' callbacks, and a file of JSON lines."""
 
+import functools
 import json
 import os
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from . import settings
 from .log import logger, rank, warn_once
+from .summary import SUMMARY
 
 Kind = Literal["save", "save_failed", "load", "load_failed", "retry", "fallback", "nan"]
 
@@ -26,6 +31,8 @@ class SaveRecord:
     retries: int
     #: What carried the metadata: "gloo", "nccl" (gloo could not connect) or "local" (one rank).
     transport: str
+    #: The same on all ranks, and in the checkpoint's seal.
+    save_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class LoadRecord:
     unchecked_bytes: int
     total_seconds: float
     retries: int
+    #: Of the save that was loaded, or None if it has no seal.
+    save_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,17 @@ class Event:
     time: float
     #: docs/settings.md lists them for each kind.
     details: dict[str, Any]
+    #: The same in all events of this process, and in no other's.
+    job_id: str = ""
+
+
+#: Gives the id of the save that this thread is working on, once the ranks have agreed on one.
+_save_id: ContextVar[Callable[[], str]] = ContextVar("current save", default=str)
+
+
+@functools.cache
+def _job_id(pid: int) -> str:
+    return uuid.uuid4().hex
 
 
 _on_save: list[Callable[[SaveRecord], object]] = []
@@ -82,10 +102,22 @@ def _call(callbacks: list[Any], name: str, record: object) -> None:
             logger.exception("rank %d: the %s callback %r failed", rank(), name, callback)
 
 
+@contextmanager
+def within_save(save_id: Callable[[], str]) -> Iterator[None]:
+    """Give that id to the events that happen meanwhile."""
+    token = _save_id.set(save_id)
+    try:
+        yield
+    finally:
+        _save_id.reset(token)
+
+
 def emit(kind: Kind, path: object, **details: Any) -> None:
-    event = Event(kind, str(path), time.time(), details)
+    details.setdefault("save_id", _save_id.get()() or None)
+    event = Event(kind, str(path), time.time(), details, _job_id(os.getpid()))
     if (file := settings.current().events) and rank() == 0:
-        line = json.dumps({"kind": kind, "path": event.path, "time": event.time, **details})
+        shared = {"kind": kind, "path": event.path, "time": event.time, "job_id": event.job_id}
+        line = json.dumps(shared | details)
         try:
             os.makedirs(os.path.dirname(file), exist_ok=True)
             # Without blocking, which a pipe that nobody reads would do.
@@ -105,7 +137,9 @@ def failed(kind: Kind, path: object, error: BaseException) -> None:
         emit(kind, path, error=str(error)[:2000], ranks=list(getattr(error, "ranks", ())))
 
 
-def publish(record: SaveRecord) -> None:
+def publish(record: SaveRecord, nan: str | None) -> None:
+    """Tell of a save that has been committed, and of a parameter in it that holds NaN."""
+    SUMMARY.note_save(record.pause_seconds, record.total_seconds)
     if rank() == 0:
         logger.info(
             "saved %r: bytes=%d pause=%.2fs total=%.2fs retries=%d transport=%s",
@@ -114,17 +148,14 @@ def publish(record: SaveRecord) -> None:
         )  # fmt: skip
     emit("save", **asdict(record))
     _call(_on_save, "on_save", record)
-
-
-def publish_nan(path: object, tensor: str | None) -> None:
-    if not tensor:
-        return
-    if rank() == 0:
-        logger.error("%r is saved, but THE PARAMETER %r HOLDS NaN", str(path), tensor)
-    emit("nan", path, tensor=tensor)
+    if nan:
+        if rank() == 0:
+            logger.error("%r is saved, but THE PARAMETER %r HOLDS NaN", record.path, nan)
+        emit("nan", record.path, tensor=nan, save_id=record.save_id)
 
 
 def publish_load(record: LoadRecord) -> None:
+    SUMMARY.note_load()
     if rank() == 0:
         checked = "all" if record.bytes and not record.unchecked_bytes else "NOT ALL"
         logger.info(

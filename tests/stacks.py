@@ -57,10 +57,10 @@ BASES = {
     "torch2.16": ("3.13", "torch==2.16.0 numpy"),
     "debian": ("/usr/bin/python3", "torch==2.13.0 numpy"),
     # The only Python that nvidia-resiliency-ext is built for.
-    NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client"),
+    NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client zlib-ng"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
     "s3": (None, "torch==2.13.0 numpy boto3 multi-storage-client"),
-    "bridge": (None, f"torch==2.13.0 {BRIDGE_NEEDS} multi-storage-client"),
+    "bridge": (None, f"torch==2.13.0 {BRIDGE_NEEDS} multi-storage-client zlib-ng"),
     "tuning": (None, f"torch==2.13.0 {BRIDGE_NEEDS} {SWIFT_NEEDS} {VERL_NEEDS}"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),

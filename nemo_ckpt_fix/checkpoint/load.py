@@ -107,9 +107,9 @@ class Load:
             with self._unchanged(attempt):
                 result = read(attempt)
             size, unchecked = attempt.round("tally", self._tally(), add_up)
-            seconds = time.monotonic() - began
+            seconds, seal = time.monotonic() - began, self._seal()
             return result, metrics.LoadRecord(
-                str(self.path), size, unchecked, seconds, attempt.number
+                str(self.path), size, unchecked, seconds, attempt.number, seal.id if seal else None
             )
 
         step = LockStep(

@@ -14,7 +14,7 @@ import io
 import operator
 import pickle
 import time
-import zlib
+import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -28,6 +28,7 @@ from ..distributed.failures import os_error_behind
 from ..distributed.lockstep import LockStep
 from ..errors import Unknown
 from ..format import seal
+from ..format.crc import crc32
 from ..format.seal import Lineage, Seal, SealedFile
 from ..progress import Progress
 from ..storage import locate
@@ -56,6 +57,7 @@ class LocalSave:
         self._job = Job(folder, 0)
         self._began, self._pause = time.monotonic(), 0.0
         self._bytes: int | None = None
+        self._id = ""
 
     def run(self, job_id: str, state: object, upstream: Callable[[], T]) -> T:
         """`upstream` calls write_now(), or else snapshot(), and later finalize()."""
@@ -63,9 +65,9 @@ class LocalSave:
         def body(attempt: Attempt) -> T:
             gpu.wait_for_all()
             # Nothing of this one save: as on stock, saving a state again gives the same bytes.
-            shared_id, found = attempt.round(
+            (shared_id, self._id), found = attempt.round(
                 "save",
-                (job_id, nan.find(state)),
+                ((job_id, uuid.uuid4().hex), nan.find(state)),
                 lambda a, b: (min(a[0], b[0]), nan.combine(a[1], b[1])),
             )
             lineage = Lineage(shared_id, 0, {})
@@ -116,13 +118,15 @@ class LocalSave:
     def _in_lock_step(self, body: Callable[[Attempt], T], subgroups: Sequence[Any] = ()) -> T:
         began, path = time.monotonic(), str(self._folder)
         step = LockStep(f"saving {path!r}", subgroups=subgroups, error=self._error, path=path)
-        with recording_failure("save_failed", path):
+        with metrics.within_save(lambda: self._id), recording_failure("save_failed", path):
             result, transport = step.run(lambda attempt: (body(attempt), attempt.root.transport))
         self._pause += time.monotonic() - began
         if self._bytes is not None:
             total = time.monotonic() - self._began
-            metrics.publish(metrics.SaveRecord(path, self._bytes, self._pause, total, 0, transport))
-            metrics.publish_nan(path, self._seal.nan)
+            record = metrics.SaveRecord(
+                path, self._bytes, self._pause, total, 0, transport, self._id
+            )
+            metrics.publish(record, self._seal.nan)
         return result
 
 
@@ -227,7 +231,7 @@ class _SealingStream(io.RawIOBase):
             part = view[: _SPAN - self._lengths[-1]]
             self._stream.write(part)
             self._lengths[-1] += len(part)
-            self._crcs[-1] = zlib.crc32(part, self._crcs[-1])
+            self._crcs[-1] = crc32(part, self._crcs[-1])
             view = view[len(part) :]
 
     def end(self, name: str, sealed: Seal) -> SealedFile:

@@ -2,7 +2,7 @@
 
     begin      all ranks   "save"        every rank has arrived
                leader                    claims the destination, and revokes other jobs' claims
-               leader      "claimed"     tells each rank the tag, and what dead saves have left
+               leader      "claimed"     tells each rank the id and tag, and what dead saves left
     look       each rank                 for NaN in its parameters (nan.py)
     plan       all ranks   upstream's    which also drafts the common state, on the leader
     write      all ranks   "planned"     the size of the whole; no rank has written before this
@@ -116,8 +116,9 @@ class Save:
         is_taken = attempt.round("save", not folder.creates_exclusively or stock_name.exists(), max)
         answer = None
         if self._index == self.request.leader:
-            answer = self._claim(may_use_stock_names=not is_taken)
-        garbage, transaction.tag, self.unsupported_reason = attempt.round(
+            self._id = uuid.uuid4().hex
+            answer = *self._claim(may_use_stock_names=not is_taken), self._id
+        garbage, transaction.tag, self.unsupported_reason, self._id = attempt.round(
             "claimed", answer, split=lambda whole, ranks: (self._share(whole[0], ranks), *whole[1:])
         )
         self._delete(garbage)
@@ -132,7 +133,6 @@ class Save:
             if not self.request.has_marker:  # Megatron's callers make it themselves.
                 transaction.destination.mkdir(parents=True)
             self._check_free()
-            self._id = uuid.uuid4().hex
             own = transaction.commit = Commit(transaction.destination, self._id, self.request.hint)
             try:
                 garbage = own.begin(self._in_flight(), may_use_stock_names=may_use_stock_names)
@@ -302,6 +302,7 @@ class Save:
 
         began = time.monotonic()
         with ExitStack() as stack:
+            stack.enter_context(metrics.within_save(lambda: self._id))
             stack.enter_context(recording_failure("save_failed", self.path))
             if not self.request.in_background:
                 stack.enter_context(collector_paused())
@@ -313,13 +314,11 @@ class Save:
         now = time.monotonic()
         self._pause += 0 if self.request.in_background else now - began
         if self.transaction.state is State.COMMITTED:
-            metrics.publish(
-                metrics.SaveRecord(
-                    str(self.path), self._bytes, self._pause, now - self._began, self._retries,
-                    self._transport,
-                )
+            record = metrics.SaveRecord(
+                str(self.path), self._bytes, self._pause, now - self._began, self._retries,
+                self._transport, self._id,
             )  # fmt: skip
-            metrics.publish_nan(self.path, self._nan)
+            metrics.publish(record, self._nan)
         return result
 
 

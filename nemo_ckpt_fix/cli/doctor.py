@@ -15,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 from .. import settings
 from ..fixes import catalog
+from ..format import crc
 from ..settings import MIB
 from ..storage import locate
 from ..version import __version__
@@ -95,6 +96,12 @@ def _autoload() -> Finding:
     return Finding("auto-load", "note", "off; the training script must `import nemo_ckpt_fix`")
 
 
+def _checksums() -> Finding:
+    if crc.LIBRARY == "zlib-ng":
+        return Finding("checksums", "ok", "by zlib-ng")
+    return Finding("checksums", "note", "by zlib; `pip install zlib-ng` makes loads faster")
+
+
 def _gloo(problem: str) -> Finding:
     advice = "set GLOO_SOCKET_IFNAME to an interface that all nodes share"
     if problem:
@@ -154,6 +161,7 @@ def _findings(stack: dict[str, Any], folder: Path | None) -> Iterator[Finding]:
     else:
         yield from _fixes(stack)
     yield _autoload()
+    yield _checksums()
     yield _gloo(stack["gloo"]) if "gloo" in stack else Finding("gloo", "note", "needs torch")
     if stack.get("gpus"):
         yield diagnose_nccl(lambda lead: _probe("nccl", lead))

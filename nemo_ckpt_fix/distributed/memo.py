@@ -9,8 +9,8 @@ from typing import Any
 from .attempt import Attempt
 from .channel import Channel
 
-#: A job may take turns between two states, as an actor's and a critic's.
-_MAX_ENTRIES = 2
+#: A job may take turns among several states: verl saves three for its actor, and its critic.
+_MAX_ENTRIES = 8
 
 
 @dataclass

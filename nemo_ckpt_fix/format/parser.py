@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from ..errors import Damage, Unknown
 from . import unpickler
-from .records import DTYPES, checksum, framing, record_crc
+from .crc import checksum
+from .records import DTYPES, framing, record_crc
 
 #: Returns that many bytes from that offset, or fewer at the end. Its OSErrors pass through.
 Read = Callable[[int, int], bytes]

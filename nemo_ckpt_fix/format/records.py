@@ -10,8 +10,9 @@ import math
 import pickle
 import struct
 import sys
-import zlib
 from typing import NamedTuple
+
+from .crc import crc32, join_crcs
 
 #: For each dtype that can be framed: torch's name for its storage, and its size in bytes. The
 #: newer ones have no storage of their own.
@@ -29,9 +30,6 @@ _ZIP64_FROM = 0xFFFF0000
 _OVERFLOW = 0xFFFFFFFF
 _CRC_FOLLOWS = 0x08
 _DATA = b"archive/data/0"
-#: Up to this size a CRC takes about as long as passing the GIL between two threads.
-_QUICK = 128 << 10
-_ZLIB_KEEPS_THE_GIL = 5 << 10
 
 
 class Framing(NamedTuple):
@@ -94,8 +92,8 @@ def framing(dtype: str, shape: tuple[int, ...]) -> Framing:
         b"archive/version": b"3\n",
     }
     for name, content in small.items():
-        directory += _central(name, 0, zlib.crc32(content), len(content), len(head))
-        head += _local(name, 0, zlib.crc32(content), len(content)) + content
+        directory += _central(name, 0, crc32(content), len(content), len(head))
+        head += _local(name, 0, crc32(content), len(content)) + content
 
     wide = size >= _ZIP64_FROM
     sizes = struct.pack("<2Q" if wide else "<2I", size, size)
@@ -119,45 +117,11 @@ def framing(dtype: str, shape: tuple[int, ...]) -> Framing:
     return Framing(head, (b"PK\x07\x08", sizes + directory + entry[:16], entry[20:] + end))
 
 
-def checksum(data: memoryview | bytes) -> int:
-    """Keeps the GIL for small data: handing it back and forth would cost training more."""
-    if len(data) > _QUICK:
-        return zlib.crc32(data)
-    value = 0
-    for start in range(0, len(data), _ZLIB_KEEPS_THE_GIL):
-        value = zlib.crc32(data[start : start + _ZLIB_KEEPS_THE_GIL], value)
-    return value
-
-
-def _times(a: int, b: int) -> int:
-    """The product of two polynomials modulo CRC-32's, whose bits run from the top."""
-    product = 0
-    for bit in range(31, -1, -1):
-        if a >> bit & 1:
-            product ^= b
-        b = b >> 1 ^ (0xEDB88320 if b & 1 else 0)
-    return product
-
-
-@functools.cache
-def _shift(bit: int) -> int:
-    """x to the power of 8 * 2**bit, which moves a CRC past 2**bit bytes."""
-    return _times(_shift(bit - 1), _shift(bit - 1)) if bit else 1 << 23
-
-
-def join_crcs(first: int, second: int, second_length: int) -> int:
-    """The CRC of two pieces end to end, so that threads can each take a piece."""
-    for bit in range(second_length.bit_length()):
-        if second_length >> bit & 1:
-            first = _times(_shift(bit), first)
-    return first ^ second
-
-
 def record_crc(head: bytes, size: int, data_crc: int, tail: bytes) -> int:
     """Return the CRC of a whole record from that of its data, with no second pass over those."""
-    return zlib.crc32(tail, _past_the_data(head, size) ^ data_crc)
+    return crc32(tail, _past_the_data(head, size) ^ data_crc)
 
 
 @functools.lru_cache(maxsize=4096)
 def _past_the_data(head: bytes, size: int) -> int:
-    return join_crcs(zlib.crc32(head), 0, size)
+    return join_crcs(crc32(head), 0, size)

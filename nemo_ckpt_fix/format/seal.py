@@ -9,13 +9,13 @@ import itertools
 import json
 import os
 import struct
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, NamedTuple
 
 from ..errors import Damage, Unknown
+from .crc import crc32
 from .parser import Readable
 
 VERSION = 1
@@ -47,7 +47,7 @@ class Checksum(NamedTuple):
     def of(cls, *parts: bytes) -> "Checksum":
         crc = 0
         for part in parts:
-            crc = zlib.crc32(part, crc)
+            crc = crc32(part, crc)
         return cls(sum(map(len, parts)), crc)
 
 
@@ -163,7 +163,7 @@ def enclose(body: bytes, start: int, version: int = VERSION) -> bytes:
 
 
 def _crc(head: bytes, body: bytes) -> int:
-    return zlib.crc32(body, zlib.crc32(head[_CRC_COVERS_FROM:]))
+    return crc32(body, crc32(head[_CRC_COVERS_FROM:]))
 
 
 def _check_limits(size: int, header_size: int = 0, files: int = 0) -> None:

@@ -5,7 +5,6 @@ import itertools
 import mmap
 import posixpath
 import time
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import IO, ClassVar, NamedTuple, TypeVar
 
 from .. import log, metrics, settings
 from ..errors import is_transient_io_error
+from ..format.crc import crc32
 from ..progress import STORAGE
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Source(ABC):
         crc = 0
         for at in range(0, size, _CHUNK):
             chunk = buffer[: self.fill(offset + at, [buffer[: size - at]])]
-            crc = zlib.crc32(chunk, crc)
+            crc = crc32(chunk, crc)
             if self.on_progress:
                 self.on_progress(len(chunk))
         return crc

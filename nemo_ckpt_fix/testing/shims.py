@@ -10,6 +10,7 @@ import inspect
 import os
 import sys
 import typing
+from contextlib import AbstractContextManager
 from pathlib import PosixPath
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +31,12 @@ def without_gpu() -> None:
     vars(torch.cuda).update(current_device=lambda: "cpu", synchronize=lambda *_: None)
 
 
+def without_starting_cuda() -> AbstractContextManager[object]:
+    """Answer an import that asks which GPU this is, to tune kernels that no test runs."""
+    unknown = SimpleNamespace(name="", major=0, minor=0)
+    return mock.patch.object(torch.cuda, "get_device_properties", lambda *_: unknown)
+
+
 def import_megatron() -> Any:
     """Returns megatron.core.dist_checkpointing."""
     import numpy
@@ -40,9 +47,7 @@ def import_megatron() -> Any:
     # Asking CUDA itself whether it is there would keep forked ranks from using it.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
-        # 0.21 asks which GPU this is, to tune kernels that no test runs. That would start CUDA too.
-        unknown = SimpleNamespace(name="", major=0, minor=0)
-        with mock.patch.object(torch.cuda, "get_device_properties", lambda *_: unknown):
+        with without_starting_cuda():
             package = importlib.import_module(_PACKAGE)
     except (ImportError, AttributeError, NameError):
         if importlib.util.find_spec("triton") or not importlib.util.find_spec("megatron"):

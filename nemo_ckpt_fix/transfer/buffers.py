@@ -13,6 +13,7 @@ import torch
 from .. import log, settings, threads
 from ..format import records
 from ..settings import MIB
+from . import memory
 
 SLAB = 16 * MIB
 _PORTABLE = 1  # cudaHostRegisterPortable
@@ -21,6 +22,8 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 class Slab:
     """Not from torch's pinned allocator, which rounds sizes up and never gives memory back."""
 
+    pinned = False
+
     def __init__(self) -> None:
         # Shared, as CUDA's own pinned memory is: after a data loader's fork, a private mapping
         # would be copied on write and the GPU would go on filling the old pages.
@@ -28,7 +31,6 @@ class Slab:
         with torch.inference_mode(False):  # Or a later save outside that mode could not fill it.
             self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
         self.view = memoryview(self._memory)
-        self.pinned = False
         self._typed = functools.cache(self.tensor.view)
 
     def values(self, at: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
@@ -52,7 +54,7 @@ def _unpin(keep_mapped: Any, address: int, owner: int, gpu: int) -> None:
 
 
 class Pool:
-    """Pinning is slower than copying, so slabs are kept for the next save."""
+    """Pinning is slower than copying, so pinned slabs are kept for the next save."""
 
     def __init__(self) -> None:
         self._reset()
@@ -68,19 +70,21 @@ class Pool:
         """Slabs that nobody else can see, pinned for `device` if it is a GPU."""
         with self._lock:
             self._largest = max(self._largest, count)
-            slabs, self._free = self._free[:count], self._free[count:]
-        slabs += [Slab() for _ in range(count - len(slabs))]
-        unpinned = [slab for slab in slabs if not slab.pinned]
-        if device is not None and device.type == "cuda" and unpinned:
-            _pin(unpinned, device)
-        return slabs
+            kept, self._free = self._free[:count], self._free[count:]
+        fresh = [Slab() for _ in range(count - len(kept))]
+        if device is not None and device.type == "cuda" and fresh:
+            _pin(fresh, device)
+        return kept + fresh
 
     def give(self, slabs: list[Slab]) -> None:
         """Only for slabs that no thread and no GPU copy can still reach."""
-        keep_mb = settings.current().keep_mb
+        pinned, keep_mb = [slab for slab in slabs if slab.pinned], settings.current().keep_mb
         with self._lock:
             limit = self._largest if keep_mb is None else keep_mb * MIB // SLAB
-            self._free += slabs[: max(limit - len(self._free), 0)]
+            self._free += pinned[: max(limit - len(self._free), 0)]
+        if self._free and memory.is_short():
+            log.warn_once("rank %d: memory is short, so no buffers are kept", log.rank())
+            self.release()
 
     def release(self) -> int:
         with self._lock:

@@ -17,6 +17,7 @@ import torch
 from .. import settings
 from ..errors import Damage, Unknown
 from ..format import parser, records
+from ..format.crc import checksum, join_crcs
 from ..format.parser import Layout, past_the_end
 from ..progress import STORAGE, Progress
 from ..settings import MIB
@@ -180,7 +181,7 @@ class Reader:
     def _check_part(self, part: _Part, view: memoryview) -> int:
         """Return the CRC of a box. A whole record is checked here."""
         if part.box is not None:
-            return records.checksum(view)
+            return checksum(view)
         with suppress(Damage, Unknown):
             self._understand(part.record, self._layouts.of(view) if part.record.is_tensor else None)
         self._check(part.record, parser.Memory(view), 0)
@@ -212,7 +213,7 @@ class Reader:
         box = part.box or Box((0,) * len(layout.shape), layout.shape)
         last = part.offset + part.length >= record.offset + len(layout.head) + layout.size
         if part.box:
-            self._crc = records.join_crcs(self._crc, crc, part.length) if any(box.starts) else crc
+            self._crc = join_crcs(self._crc, crc, part.length) if any(box.starts) else crc
             if last:
                 self._check(record, source, record.offset, self._crc)
         if not record.items:

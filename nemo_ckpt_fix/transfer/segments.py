@@ -14,6 +14,7 @@ import torch
 
 from .. import settings
 from ..format import records
+from ..format.crc import checksum
 from ..settings import MIB
 from . import buffers
 from .buffers import SLAB, Slab
@@ -115,7 +116,7 @@ class Segment:
         for piece, source in zip(self.pieces, sources, strict=True):
             if isinstance(source, slice):
                 data = memory[source]
-                prepared.append(Prepared(piece, data, records.checksum(data)))
+                prepared.append(Prepared(piece, data, checksum(data)))
             else:
                 prepared.append(_serialize(piece, _private_copy(source)))
         return prepared
@@ -156,10 +157,10 @@ def _private_copy(item: Item) -> torch.Tensor | bytes:
 def _serialize(piece: Piece, copy: torch.Tensor | bytes) -> Prepared:
     """Make a record of an item that was no plain tensor. Its private copy is used up."""
     if isinstance(copy, bytes):
-        return Prepared(piece, copy, records.checksum(copy))
+        return Prepared(piece, copy, checksum(copy))
     if is_plain(copy):
         data = buffers.host_view(copy)
-        return Prepared(whole(piece.key, copy), data, records.checksum(data))
+        return Prepared(whole(piece.key, copy), data, checksum(data))
     # torch.save may leave the stream and the tensor in a reference cycle, and the collector is
     # paused. So both are emptied.
     with io.BytesIO() as stream:
@@ -167,7 +168,7 @@ def _serialize(piece: Piece, copy: torch.Tensor | bytes) -> Prepared:
         record = stream.getvalue()
     if type(copy) is torch.Tensor and copy.layout == torch.strided:
         copy.untyped_storage().resize_(0)
-    return Prepared(piece, record, records.checksum(record))
+    return Prepared(piece, record, checksum(record))
 
 
 def whole(key: object, item: Item, shape: tuple[int, ...] | None = None) -> Piece:

@@ -9,6 +9,7 @@ import torch
 
 from ..errors import is_transient_io_error
 from ..format import records
+from ..format.crc import join_crcs
 from ..format.seal import SealedFile
 from ..progress import Progress
 from ..storage.paths import Buffer, Sink, StoragePath, name_file, should_retry
@@ -72,7 +73,7 @@ class DataFile:
             if piece.first:
                 self._record_start, self._crc, self._data_size = self.size, crc, len(data)
             else:
-                self._crc = records.join_crcs(self._crc, crc, len(data))
+                self._crc = join_crcs(self._crc, crc, len(data))
                 self._data_size += len(data)
             head = framing.head if framing and piece.first else b""
             tail = framing.close(self._crc) if framing and piece.last else b""

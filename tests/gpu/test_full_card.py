@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
+from nemo_ckpt_fix.storage import locate, small_files
 from rig import damage, launch, mcore, plain, run, values
 from rig.adam import bits, build, needs_apex, stock, train
 from rig.mcore import dc, state
@@ -188,3 +189,26 @@ def test_large_records_into_strided_and_converted_targets(tmp_path, fill):
     damage.zero(tmp_path)
     assert run(load, world=1, backend="nccl", settings={"disable": "reader"}) == [False]
     assert "wrong CRC" in launch(load, world=1, backend="nccl")[0].value
+
+
+@pytest.mark.parametrize("is_full", [False, True])
+def test_the_look_for_nan(tmp_path, is_full):
+    def model():
+        kinds = torch.float32, torch.bfloat16, torch.float16
+        values = [torch.full((5000,), 6e4, dtype=kind, device="cuda") for kind in kinds * 300]
+        values[0][:2] = torch.tensor([torch.inf, -torch.inf])
+        values[700][4321] = torch.nan
+        sharded = mcore.ShardedTensor.from_rank_offsets
+        return {"model": {f"w{i}": sharded(f"w{i}", each) for i, each in enumerate(values)}}
+
+    def save(_):
+        whole = model()
+        held = fill_card("live") if is_full else None
+        mcore.save(whole, tmp_path)
+        del held
+        return dc.load(model(), str(tmp_path))["model"]["w700"].isnan().nonzero().tolist()
+
+    assert run(save, world=1, backend="nccl") == [[[4321]]]
+    found = small_files.seal_in(locate(tmp_path)).nan
+    assert found == "w700" or (is_full and found is None)
+    print(f"\n  the seal says {found!r}", end=" ")

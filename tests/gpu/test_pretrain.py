@@ -116,23 +116,56 @@ def test_damage_to_fsdp_dtensor_is_refused(tmp_path, start, saving):
     # Megatron-FSDP's optimizer fails with Apex's kernels, where Transformer Engine is absent.
     (tmp_path / "apex.py").write_text("raise ImportError")
     options = {"world": 1, "before": [tmp_path], "CUDA_DEVICE_MAX_CONNECTIONS": "8"}
-    run, newest = tmp_path / "run", tmp_path / "run" / f"iter_{STEPS - INTERVAL:07d}"
+    run = tmp_path / "run"
     fsdp = "--use-megatron-fsdp --data-parallel-sharding-strategy optim_grads_params"
     flags = *fsdp.split(), "--ckpt-format", "fsdp_dtensor", "--load", run
     own = *flags, "--save", run, "--save-interval", INTERVAL, *saving.split()
-    unbroken = start("first", *own, patched=True, **options).losses()
-    assert "not sealed" not in command("verify", run).stdout and max(unbroken) == STEPS
+    tracker = run / "latest_checkpointed_iteration.txt"
+    first = start("unbroken", *flags[:-2], patched=False, **options)
+    start("killed", *own, patched=True, **options).losses(
+        until=lambda: tracker.exists() and int(tracker.read_text()) >= 3 * INTERVAL
+    )
+    unbroken, step = first.losses(), int(tracker.read_text())
+    newest = run / f"iter_{step:07d}"
+    assert step < STEPS and "sealed 2" in command("verify", newest).stdout
 
-    (run / "latest_checkpointed_iteration.txt").write_text(str(STEPS - INTERVAL))
     damage.zero(newest, damage.largest_key(newest, "model"))
     control = start("stock", *flags, patched=False, **options)
     named = start("named", *flags, patched=True, **options)
     with pytest.raises(AssertionError, match="wrong CRC"):
         named.losses()
-    assert min(control.losses()) == STEPS - INTERVAL + 1
+    assert min(control.losses()) == step + 1
     assert "successfully loaded" in control.log.read_text()
     restart = start("restart", *own, patched=True, **options)
     resumed = restart.losses()
-    assert f"RESUMING FROM STEP {STEPS - 2 * INTERVAL}," in restart.log.read_text()
-    assert min(resumed) == STEPS - 2 * INTERVAL + 1 and resumed.items() <= unbroken.items()
+    assert f"RESUMING FROM STEP {step - INTERVAL}," in restart.log.read_text()
+    assert min(resumed) == step - INTERVAL + 1 and resumed.items() <= unbroken.items()
     assert command("verify", run).returncode == 0
+
+
+def test_a_damaged_local_checkpoint_gives_way_to_the_persistent_step(tmp_path, start):
+    run, local = tmp_path / "run", tmp_path / "local"
+
+    def flags(local):
+        return (
+            "--load", run, "--non-persistent-ckpt-type", "local",
+            "--non-persistent-local-ckpt-dir", local,
+        )  # fmt: skip
+
+    saving = "--save", run, "--save-interval", 2 * INTERVAL, "--non-persistent-save-interval", 30
+    saving += "--async-save", "--use-persistent-ckpt-worker"
+    first = start("unbroken", patched=False)
+    killed = start("killed", *flags(local), *saving, patched=True)
+    killed.losses(until=lambda: "successfully saved local checkpoint" in killed.log.read_text())
+    unbroken = first.losses()
+    assert (run / "latest_checkpointed_iteration.txt").read_text() == "20"
+
+    whole = start("whole", *flags(shutil.copytree(local, tmp_path / "whole")), patched=True)
+    damage.zero_file(max(local.rglob("*.pt")))
+    control = start("stock", *flags(shutil.copytree(local, tmp_path / "copy")), patched=False)
+    restart = start("restart", *flags(local), *saving[:3], 1000, patched=True)
+    from_local, wrong, resumed = whole.losses(), control.losses(), restart.losses()
+    assert min(from_local) == min(wrong) == 31 and from_local.items() <= unbroken.items()
+    assert not wrong.items() <= unbroken.items()
+    assert (min(resumed), max(resumed)) == (21, STEPS) and resumed.items() <= unbroken.items()
+    assert "RESUMING FROM STEP 20," in restart.log.read_text()

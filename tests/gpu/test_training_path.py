@@ -41,7 +41,8 @@ def test_snapshots_hold_while_the_gpu_moves_on_and_the_process_forks(tmp_path, p
                     os._exit(0)
         mcore.save(state(4, **LARGE, device="cuda"), paths[3])
         queue.maybe_finalize_async_calls(blocking=True)
-        assert nemo_ckpt_fix.release_memory() > 0 == nemo_ckpt_fix.release_memory()
+        assert (nemo_ckpt_fix.release_memory() > 0) == (pinning == "works")
+        assert nemo_ckpt_fix.release_memory() == 0
         assert torch.ones(3, device="cuda").sum().item() == 3
         return [mcore.loaded_step(path, **LARGE) for path in paths]
 

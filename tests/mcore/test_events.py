@@ -6,6 +6,7 @@ import os
 import shutil
 
 import nemo_ckpt_fix
+from nemo_ckpt_fix.storage import locate, small_files
 from rig import caught, damage, faults, launch, values
 from rig.mcore import MODES, folders, loaded_step, reload, save, state
 
@@ -33,6 +34,9 @@ def test_everything_has_a_record(tmp_path):
     assert values(launch(play, settings={"events": f' "{file}" '})) == [(1, kinds)] * 2
     lines = [json.loads(line) for line in file.read_text().splitlines()]
     assert [line["kind"] for line in lines] == kinds
+    assert len({line["job_id"] for line in lines}) == 1
+    sealed = small_files.seal_in(locate(path)).id
+    assert lines[1]["save_id"] == lines[3]["save_id"] == sealed != lines[2]["save_id"] is not None
     assert (lines[2]["path"], lines[2]["ranks"]) == (str(full), [1])
     assert os.strerror(errno.ENOSPC) in lines[2]["error"] and "wrong CRC" in lines[4]["error"]
 

@@ -76,6 +76,7 @@ def test_changes_on_one_rank(tmp_path, mode, parallel):
     )
     assert found[0] == found[1]
     assert all(again < first for first, again in zip(shown[:8:2], shown[1:8:2], strict=True))
+    assert shown[-2] == shown[1]  # The first structure, after six others.
 
 
 def test_a_structure_that_was_refused_is_refused_again(tmp_path):

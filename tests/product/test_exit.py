@@ -30,5 +30,7 @@ def test_exit_with_a_save_in_flight(tmp_path, stuck):
     )  # fmt: skip
     assert (done.returncode, "finalized" in done.stdout) == (3, not stuck), done.stderr
     assert ("gave up on the saves in flight" in done.stderr) == stuck
+    (summary,) = [line for line in done.stderr.splitlines() if "summary: " in line]
+    assert summary.startswith(f"[nemo_ckpt_fix] summary: saves={1 if stuck else 2} pause=")
     assert "it never happened" not in done.stderr
     assert mcore.reload(tmp_path, world=1) == (1 if stuck else 2)

@@ -20,7 +20,7 @@ def _bridge(name):
     return mcore.shims.import_without_triton(f"megatron.bridge.{name}")
 
 
-with without_cuda.importing_bridge():
+with without_cuda.importing_bridge(), mcore.shims.without_starting_cuda():
     _bridge("models.conversion")
     provider, config = _bridge("models.gpt_provider"), _bridge("training.config")
     callbacks, gpt_step = _bridge("training.callbacks"), _bridge("training.gpt_step")

@@ -73,7 +73,12 @@ def test_another_saves_file_is_never_truncated(tmp_path):
     assert (tmp_path / "0.distcp").read_text() == "theirs"
 
 
-def test_snapshots_share_no_buffer_and_one_saves_worth_is_kept(tmp_path):
+@pytest.mark.parametrize(("pinned", "is_short"), [(True, False), (True, True), (False, False)])
+def test_snapshots_share_no_buffer_and_one_saves_worth_is_kept_if_pinned(
+    tmp_path, monkeypatch, pinned, is_short
+):
+    monkeypatch.setattr(buffers.Slab, "pinned", pinned)
+    monkeypatch.setattr(buffers.memory, "is_short", lambda: is_short)
     nemo_ckpt_fix.release_memory()
     source, waiting = items(), []
     for step in range(4):
@@ -86,11 +91,13 @@ def test_snapshots_share_no_buffer_and_one_saves_worth_is_kept(tmp_path):
         if step == 1:  # Its buffers go back to the pool while the first save still waits.
             assert holds(records_of(job, folder), waiting.pop()[2])
     assert all(holds(records_of(job, folder), expected) for job, folder, expected in waiting)
-    assert nemo_ckpt_fix.release_memory() == 4 * buffers.SLAB
+    assert nemo_ckpt_fix.release_memory() == (4 * buffers.SLAB if pinned and not is_short else 0)
     assert nemo_ckpt_fix.release_memory() == 0
 
 
-def test_what_is_kept_is_a_setting(configure):
+def test_what_is_kept_is_a_setting(configure, monkeypatch):
+    monkeypatch.setattr(buffers.Slab, "pinned", True)
+    monkeypatch.setattr(buffers.memory, "is_short", bool)
     configure(keep_mb=40)
     pool = buffers.Pool()
     pool.give(pool.take(5, None))

@@ -1,0 +1,27 @@
+"""Times the look for NaN, over a state whose every tensor is a parameter."""
+
+import json
+import sys
+
+import measure
+import torch
+from loads import on_ranks
+from measure import medians, sharded, timed
+
+from nemo_ckpt_fix.checkpoint import nan
+
+
+def contend(shape, options, rank):
+    values = {k: torch.nn.Parameter(v) for k, v in measure.tensors(shape, options["scale"]).items()}
+    state = {"model": sharded(values, shape)}
+    assert nan.find(state) == ""
+    found = medians(lambda: {"look_ms": 1000 * timed(lambda: nan.find(state))}, options)
+    values["t1"].data.view(-1)[-1] = torch.nan
+    assert nan.find(state) == "t1"
+    return found | {"tensors": len(values)}
+
+
+if __name__ == "__main__":
+    for shape in ("large", "many"):
+        found = on_ranks(contend, shape, json.loads(sys.argv[1]))
+        print("RESULT", json.dumps({shape: found}), flush=True)
