@@ -179,27 +179,36 @@ class _Snapshot:
     """An object as it is now. The `private` tensors need no copy: nobody else will change them."""
 
     def __init__(self, value: object, private: Iterable[torch.Tensor]) -> None:
-        copies: dict[int, Any] = {id(tensor): tensor for tensor in private}
-        self._tensors = tensors = list[torch.Tensor]()
-
-        class Pickler(pickle.Pickler):
-            def persistent_id(self, each: object) -> int | None:
-                if not isinstance(each, torch.Tensor):
-                    return None
-                tensors.append(copy.deepcopy(each if each.is_leaf else each.detach(), copies))
-                return len(tensors) - 1
-
-        Pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-        self._pickled = stream.getvalue()
+        pickler = _Pickler(stream := io.BytesIO(), private)
+        pickler.dump(value)
+        self._pickled, self._tensors = stream.getvalue(), pickler.tensors
 
     def restore(self) -> Any:
-        tensors = self._tensors
+        unpickler = _Unpickler(io.BytesIO(self._pickled))
+        unpickler.tensors = self._tensors
+        return unpickler.load()
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, number: int) -> torch.Tensor:
-                return tensors[number]
 
-        return Unpickler(io.BytesIO(self._pickled)).load()
+class _Pickler(pickle.Pickler):
+    """Keeps copies of the tensors apart from the rest."""
+
+    def __init__(self, stream: IO[bytes], private: Iterable[torch.Tensor]) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self._copies: dict[int, Any] = {id(tensor): tensor for tensor in private}
+        self.tensors: list[torch.Tensor] = []
+
+    def persistent_id(self, each: object) -> int | None:
+        if not isinstance(each, torch.Tensor):
+            return None
+        self.tensors.append(copy.deepcopy(each if each.is_leaf else each.detach(), self._copies))
+        return len(self.tensors) - 1
+
+
+class _Unpickler(pickle.Unpickler):
+    tensors: list[torch.Tensor]
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self.tensors[number]
 
 
 class _SealingStream(io.RawIOBase):

@@ -87,7 +87,8 @@ class Answer(NamedTuple):
 
 def examine_run(run: StoragePath, judge: Judge) -> Answer:
     """Choose as a job would. Storage's errors are raised."""
-    runs = [each for each in (run / frameworks.NON_PERSISTENT,) if trackers.read(each)] + [run]
+    passing = run / trackers.NON_PERSISTENT
+    runs = [passing, run] if trackers.read(passing) else [run]
     answers = [_examine_one(each, judge, runs) for each in runs]
     # Between equals, the frameworks take the non-persistent one.
     best = max(answers, key=lambda each: each.choice.step.number if each.choice.step else -1)

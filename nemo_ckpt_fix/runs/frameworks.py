@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from ..storage import small_files
 from ..storage.paths import StoragePath
 from . import parts, trackers
-from .trackers import Pointer
+from .trackers import NON_PERSISTENT, Pointer
 
 
 class Framework(NamedTuple):
@@ -33,8 +33,6 @@ NEMO = Framework(
 )
 FRAMEWORKS = MEGATRON, VERL, NEMO_RL, SWIFT, NEMO
 
-#: Within a Megatron run, a second one for the steps that are not kept.
-NON_PERSISTENT = "non_persistent"
 #: verl's and NeMo-RL's are the deepest: STEP/policy/weights/iter_0000000/modelopt_state.
 MAX_DEPTH = 5
 

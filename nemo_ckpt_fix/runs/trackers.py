@@ -16,6 +16,8 @@ TRAIN_STATE = "train_state.pt"
 RUN_CONFIG = "run_config.yaml"
 #: What a tracker may say in place of a number, and the name of that checkpoint's directory.
 RELEASE = "release"
+#: Within a Megatron run, a second one for the steps that are not kept.
+NON_PERSISTENT = "non_persistent"
 
 _MAX_BYTES = 1 << 20
 _EDITED = re.compile(r"""['"]?(?:iter_|global_step_)?(\d{1,18}|release)/?['"]?""")
@@ -55,7 +57,9 @@ def read(run: StoragePath) -> list[Tracker]:
         state = _parse_state(run, _read(run / STATE))
         if state.reader and found and _has_gone_on_without(state, found[0]):
             state = state._replace(reader="")
-        found.insert(0 if state.reader else 1, state)
+        # Megatron-LM finds its non-persistent steps by the text alone.
+        is_passed_over = state.reader == "Megatron-LM" and run.name == NON_PERSISTENT
+        found.insert(0 if state.reader and not is_passed_over else 1, state)
     return found
 
 

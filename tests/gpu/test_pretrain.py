@@ -121,7 +121,9 @@ def test_damage_to_fsdp_dtensor_is_refused(tmp_path, start, saving):
     flags = *fsdp.split(), "--ckpt-format", "fsdp_dtensor", "--load", run
     own = *flags, "--save", run, "--save-interval", INTERVAL, *saving.split()
     tracker = run / "latest_checkpointed_iteration.txt"
-    first = start("unbroken", *flags[:-2], patched=False, **options)
+    # With its saves: on stock too, they change what Megatron-FSDP computes.
+    elsewhere = "--save", tmp_path / "unbroken", "--save-interval", INTERVAL
+    first = start("unbroken", *flags[:-2], *elsewhere, patched=False, **options)
     start("killed", *own, patched=True, **options).losses(
         until=lambda: tracker.exists() and int(tracker.read_text()) >= 3 * INTERVAL
     )

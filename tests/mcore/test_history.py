@@ -218,3 +218,19 @@ def test_a_fallback_never_lands_on_an_abandoned_non_persistent_step(tmp_path):
     assert 10 not in load_on_stock(tmp_path, *flags)
     assert load(tmp_path, *flags) == [10, 10]
     assert answers(tmp_path) == [str(step_folder(tmp_path, 10))] * 2
+
+
+@pytest.mark.parametrize("kind", ["persistent", "non-persistent"])
+def test_the_commands_go_by_the_tracker_that_the_job_goes_by(tmp_path, kind):
+    flags, is_passing = ("--non-persistent-ckpt-type", "global"), kind == "non-persistent"
+
+    def save(_):
+        job = Job(tmp_path, *flags)
+        for step in (10, 20):
+            job.save(step, non_persistent_ckpt=is_passing)
+
+    run(save)
+    folder = tmp_path / "non_persistent" if is_passing else tmp_path
+    (folder / TRACKER).write_text("10")
+    (step,) = {*load_on_stock(tmp_path, *flags), *load(tmp_path, *flags)}
+    assert answers(tmp_path) == [str(step_folder(folder, step))] * 2

@@ -53,7 +53,8 @@ def saved(tmp_path_factory):
             os.kill(os.getpid(), signal.SIGKILL)
 
     path = tmp_path_factory.mktemp("saved")
-    assert kinds(start(path, 10, after_step=kill)) == ["died"] * 2
+    outcomes = start(path, 10, after_step=kill)
+    assert kinds(outcomes) == ["died"] * 2, outcomes[0].log[-4000:]
     return path
 
 

@@ -14,7 +14,7 @@ import signal
 import sys
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -75,11 +75,12 @@ class Lane:
     def heads(self):
         """Yield each folder of steps, and the step that the tracker which counts names."""
         for folder in (self.run / "non_persistent", self.run):
-            try:
-                yield folder, int(torch.load(folder / "latest_train_state.pt")["step"])
-            except (OSError, EOFError, RuntimeError):
-                if (folder / TRACKER).exists() and (text := (folder / TRACKER).read_text()):
-                    yield folder, int(text)
+            if folder == self.run:
+                with suppress(OSError, EOFError, RuntimeError):
+                    yield folder, int(torch.load(folder / "latest_train_state.pt")["step"])
+                    return
+            if (folder / TRACKER).exists() and (text := (folder / TRACKER).read_text()):
+                yield folder, int(text)
 
     def look(self, folder, step):
         """Return the save that lies there, if it is whole."""

@@ -16,7 +16,6 @@ from ...errors import CheckpointError
 from ...log import rank
 from ...patching import gates
 from ...runs import trackers
-from ...runs.frameworks import NON_PERSISTENT
 from ...runs.trackers import Pointer
 from ...storage.paths import StoragePath
 from ..megatron import calls
@@ -73,7 +72,7 @@ def own_runs(function: Any, given: dict[str, Any]) -> set[StoragePath]:
     ):
         return set()
     passing = getattr(config, "non_persistent_global_ckpt_dir", None)
-    folders = save, passing or os.path.join(save, NON_PERSISTENT)
+    folders = save, passing or os.path.join(save, trackers.NON_PERSISTENT)
     return {calls.folder_of(each).resolve() for each in folders}
 
 
