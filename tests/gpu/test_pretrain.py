@@ -121,9 +121,8 @@ def test_damage_to_fsdp_dtensor_is_refused(tmp_path, start, saving):
     flags = *fsdp.split(), "--ckpt-format", "fsdp_dtensor", "--load", run
     own = *flags, "--save", run, "--save-interval", INTERVAL, *saving.split()
     tracker = run / "latest_checkpointed_iteration.txt"
-    # With its saves: on stock too, they change what Megatron-FSDP computes.
-    elsewhere = "--save", tmp_path / "unbroken", "--save-interval", INTERVAL
-    first = start("unbroken", *flags[:-2], *elsewhere, patched=False, **options)
+    # On stock too, a --load that finds nothing changes what Megatron-FSDP computes.
+    first = start("unbroken", *flags[:-1], tmp_path / "nothing", patched=False, **options)
     start("killed", *own, patched=True, **options).losses(
         until=lambda: tracker.exists() and int(tracker.read_text()) >= 3 * INTERVAL
     )

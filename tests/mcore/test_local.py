@@ -1,8 +1,10 @@
 """nvidia-resiliency-ext's local checkpoints, of Megatron's state."""
 
+import gc
 import importlib
 import os
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -163,3 +165,18 @@ def test_a_step_that_the_caller_names_is_refused_if_damaged(tmp_path):
         lambda _: loaded_step(manager(tmp_path)), settings={"disable": "local_checkpoints"}
     )
     assert switched_off == [1, "mixed"]
+
+
+def test_an_async_saves_copies_are_freed_without_the_cycle_collector(tmp_path):
+    def write(_):
+        gc.disable()
+        own, whole = manager(tmp_path), aware(1)
+        queue = mcore.nvrx.AsyncCallsQueue(persistent=False)
+        queue.schedule_async_request(own.save(whole, 1, True))
+        copies = [weakref.ref(each) for each in whole.tensors]
+        del whole
+        queue.maybe_finalize_async_calls(blocking=True)
+        return [each() is None for each in copies]
+
+    assert run(write) == [[True] * 3] * 2
+    assert reload(tmp_path) == [1, 1]
