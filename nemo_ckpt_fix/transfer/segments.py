@@ -187,7 +187,8 @@ def whole(key: object, item: Item, shape: tuple[int, ...] | None = None) -> Piec
 
 def file_count(nbytes: int, world: int) -> int:
     """Writes to one file take turns, so speed needs several; a file system wants few."""
-    most = min(max(buffers.thread_count() // 2, 2), _MAX_FILES, _MAX_FILES_IN_ALL // world)
+    threads = buffers.thread_count()
+    most = min(max(threads // 2, min(threads, 4), 2), _MAX_FILES, _MAX_FILES_IN_ALL // world)
     return settings.current().files or max(min(most, nbytes // _MIN_FILE), 1)
 
 

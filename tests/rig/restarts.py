@@ -112,7 +112,13 @@ class Lane:
         return [(each, folder) for each, folder in self.whole() if not each.has_nan]
 
     def is_abandoned(self, loaded, pointed_at):
-        return not any(head is None or self.descends(head, loaded) for head in pointed_at)
+        for head in pointed_at:
+            if head is None or self.descends(head, loaded):
+                return False
+            # A job has fallen back from the head, saved this, and died before it could point here.
+            if head in self.harmed and loaded.mark > head.mark and loaded.step < head.step:
+                return False
+        return True
 
     def harm(self, dice):
         if len(good := self.good()) < 2:
