@@ -22,7 +22,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 TREE = os.environ.get("MEGATRON_LM")
-SAVES = 4
+SAVES = 3
 MODEL = """
     --hidden-size 2048 --num-attention-heads 16 --seq-length 1024 --max-position-embeddings 1024
     --micro-batch-size 4 --global-batch-size 8 --lr 1e-5 --bf16 --use-distributed-optimizer
@@ -76,7 +76,8 @@ def train(name, folder, interval, scale, patched):
 
 
 def contend(name, options, patched):
-    interval = options["interval"]
+    # A local checkpoint is one file, which one thread writes.
+    interval = options["interval"] * (5 if name == "local" else 2) // 2
     with measure.scratch(options["tmpfs"]) as folder:
         ended, log = train(name, folder, interval, options["scale"], patched)
     step = statistics.median(ended[n + 1] - ended[n] for n in range(interval // 3, interval))
@@ -84,7 +85,9 @@ def contend(name, options, patched):
     first, *later = (end - start - interval * step for start, end in itertools.pairwise(starts))
     assert log.count("successfully saved") >= SAVES - 1, log[-3000:]
     found = {"step_s": step, "first_s": first, "later_s": statistics.median(later)}
-    found |= {"slowest_later_s": max(later), "parameters": _number(r"parameters on .*: (\d+)", log)}
+    saving = range(2 * interval, SAVES * interval + 1, interval)
+    found["stall_s"] = statistics.median(ended[n + 1] - ended[n] - step for n in saving)
+    found |= {"each_later_s": later, "parameters": _number(r"parameters on .*: (\d+)", log)}
     if patched:
         found["bytes"] = _number(r"saved .* bytes=(\d+)", log)
         found["pause_s"] = _number(r"pause=([\d.]+)s", log)

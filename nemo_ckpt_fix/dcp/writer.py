@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -34,16 +34,39 @@ def with_tag(plan: SavePlan, tag: str) -> SavePlan:
 
 
 def resolve(
-    planner: SavePlanner, items: list[WriteItem], is_deferred: Callable[[WriteItem], bool]
+    planner: SavePlanner,
+    items: list[WriteItem],
+    is_deferred: Callable[[WriteItem], bool],
+    *,
+    is_stock: bool = False,
 ) -> list[Resolved]:
-    """Ask the planner for each item's data, now or when its turn to be written comes."""
+    """Ask the planner for each item's data, now or when its turn to be written comes.
+
+    One that `is_stock` gives equal bytes for equal numbers, and so is asked once for each. An
+    optimizer's state dict repeats a few of them for every parameter.
+    """
     resolved: list[Resolved] = []
+    records: dict[str, segments.Item] = {}
     for item in items:
         make = functools.partial(_resolve, planner, item)
-        is_later = item.tensor_data is not None and is_deferred(item)
-        data = segments.Deferred(make, planned_bytes(item)) if is_later else make()
+        data: segments.Item
+        if item.tensor_data is not None:
+            data = segments.Deferred(make, planned_bytes(item)) if is_deferred(item) else make()
+        elif is_stock and _is_literal(value := cast(Any, planner).lookup_object(item.index)):
+            if repr(value) not in records:
+                records[repr(value)] = make()
+            data = records[repr(value)]
+        else:
+            data = make()
         resolved.append((item, data, None))
     return resolved
+
+
+def _is_literal(value: Any) -> bool:
+    """Whether its repr says all about it."""
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _resolve(planner: SavePlanner, item: WriteItem) -> torch.Tensor | bytes:

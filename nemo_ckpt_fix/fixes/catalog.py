@@ -24,6 +24,7 @@ _MCORE = "megatron.core.dist_checkpointing"
 _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
 _NVRX_LOCAL = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers"
 _TORCH = "torch.distributed.checkpoint"
+_FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
 _BRIDGE = "megatron.bridge.training"
 _ADAPTERS, _DCP = f"{__package__}.megatron", f"{__package__}.dcp"
 _TRAINING, _LOCAL_ADAPTER = f"{__package__}.training", f"{__package__}.local_checkpoints"
@@ -84,6 +85,9 @@ def _framework(
         Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.retention", None, {
             "cleanup_old_non_persistent_checkpoint?": "cleanup",
             "MultiStorageClientFeature?": "ClientFeature",
+        }),
+        Patch(REUSE, f"{package}.checkpointing", f"{_TRAINING}.uneven_shards", None, {
+            "preprocess_fsdp_dtensor_state_dict?": "preprocess",
         }),
         Patch(RESUME, config_module, f"{_TRAINING}.small_files", None, {
             f"{config_class}.to_yaml?": "to_yaml",
@@ -148,6 +152,12 @@ PATCHES = (
     }),
     Patch(REUSE, f"{_MCORE}.strategies.fully_parallel", f"{_ADAPTERS}.reuse", None, {
         "determine_main_replica_uniform_distribution?": "determine_distribution",
+    }),
+    Patch(REUSE, f"{_FSDP}.uneven_dtensor", f"{_TRAINING}.uneven_shards", None, {
+        "gather_and_compute_chunk_metadata?": "chunk_metadata",
+    }),
+    Patch(SAVE, "nemo.lightning.io.pl", f"{_TRAINING}.nemo_io", None, {
+        "MegatronCheckpointIO.save_checkpoint?": "save_checkpoint",
     }),
     _host_torch(SAVE, f"{_MCORE}.serialization", "SaveByStream"),
     _host_torch(SAVE, f"{_MCORE}.strategies.common", "SaveByStream"),

@@ -271,3 +271,15 @@ def test_the_index_is_what_stock_writes_but_for_its_places(tmp_path):
 
     assert index_of("stock", False) == index_of("patched", True)
     assert reload(tmp_path / "patched") == 1
+
+
+def test_numbers_that_are_equal_but_not_alike_stay_apart(tmp_path):
+    alike = [1, 1.0, True, "1", (1,), (1.0,), 0.0, -0.0, None, "None"]
+    saved = {f"v{number}": value for number, value in enumerate(alike * 2)}
+
+    def load(_):
+        dcp.load(state := dict.fromkeys(saved, 7), checkpoint_id=tmp_path)
+        return repr(state)
+
+    run(lambda _: dcp.save(dict(saved), checkpoint_id=tmp_path) and None, world=1)
+    assert run(load, world=1, patched=False) == [repr(saved)]

@@ -23,6 +23,8 @@ def test_stock_fails_each_scene_in_its_own_way_and_patched_none():
     if not report["megatron_core"].startswith("0.16."):
         pytest.skip("stock's failures differ with the release")
     scenes = {scene["failure"]: scene for scene in report["scenes"]}
+    mixed = scenes.pop("One rank's file is from the save before; load it")
+    assert mixed["stock"].startswith("loads a mix") and mixed["patched"].startswith("refused")
     assert {scene["patched"] for scene in scenes.values()} == {
         "saved; reloads with the right values"
     }

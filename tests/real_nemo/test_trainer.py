@@ -61,25 +61,26 @@ def train_under_one_name(folder, api, async_save, **options):
 @apis
 @pytest.mark.parametrize("async_save", [False, True])
 def test_a_name_repeats(tmp_path, api, async_save):
-    if api == "nemo2" and SKIPS_COMPLETE:
-        pytest.skip("this NeMo does not call Megatron for a complete directory")
     stock, patched = folders(tmp_path, "stock", "patched")
-    assert_stock_refuses(lambda _: train_under_one_name(stock, api, async_save))
+    if api == "nemo2" and SKIPS_COMPLETE:
+        on_stock(lambda _: train_under_one_name(stock, api, False), hang_after=20)
+        assert checkpoints(stock) == {"same": 1}
+    else:
+        assert_stock_refuses(lambda _: train_under_one_name(stock, api, async_save))
     run(lambda _: train_under_one_name(patched, api, async_save))
     assert checkpoints(patched) == {"same": 4}
 
 
-@pytest.mark.skipif(not SKIPS_COMPLETE, reason="a limit of NeMo 2.0 alone")
-@pytest.mark.parametrize("async_save", [False, True])
-def test_a_save_that_nemo_skips_leaves_the_first_checkpoint(tmp_path, async_save):
-    def train(folder):
-        train_under_one_name(folder, "nemo2", async_save, each_step=finalize_earlier_saves)
+def test_a_save_that_fails_leaves_the_checkpoint_of_that_name(tmp_path):
+    def fill_the_disk(trainer):
+        if trainer.global_step == 3:
+            faults.fail(tmp_path, "write", ".distcp", "ENOSPC", times=99)
 
-    stock, patched = folders(tmp_path, "stock", "patched")
-    for outcome in (*on_stock(lambda _: train(stock)), *launch(lambda _: train(patched))):
-        assert outcome.kind == ("raised" if async_save else "returned")
-        assert ("add_finalize_fn" in str(outcome.value)) == async_save
-    assert checkpoints(patched)["same"] == 1
+    outcomes = launch(
+        lambda _: train_under_one_name(tmp_path, "nemo2", False, each_step=fill_the_disk)
+    )
+    assert all("No space left" in each.value for each in outcomes)
+    assert checkpoints(tmp_path) == {"same": 2, "same-unfinished": None}
 
 
 def test_nemo_1_saves_one_step_twice(tmp_path):

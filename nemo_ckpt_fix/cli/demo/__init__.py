@@ -90,13 +90,12 @@ def run(options: argparse.Namespace) -> bool:
             {"failure": scene.title, "stock": _play(scene, False), "patched": _play(scene, True)}
         )
     good = all(row["patched"] == _GOOD for row in rows)
-    if importlib.util.find_spec("megatron.training"):
-        print("and a restart ...", file=sys.stderr, flush=True)
-        from . import restart
-
-        stock, patched = restart.play(False), restart.play(True)
-        rows.append({"failure": restart.TITLE, "stock": stock, "patched": patched})
-        good = good and patched == restart.GOOD
+    for name in ["mixed", *["restart"] * bool(importlib.util.find_spec("megatron.training"))]:
+        module = importlib.import_module(f".{name}", __name__)
+        print(f"and: {module.TITLE} ...", file=sys.stderr, flush=True)
+        stock, patched = module.play(False), module.play(True)
+        rows.append({"failure": module.TITLE, "stock": stock, "patched": patched})
+        good = good and patched == module.GOOD
     version = importlib.import_module("megatron.core.package_info").__version__
     if options.json:
         print(json.dumps({"ok": good, "megatron_core": version, "scenes": rows}, indent=2))

@@ -213,6 +213,7 @@ def plan_job(transaction: Transaction | None, writer: Any, plan: Any, planner: A
         planner,
         plan.items,
         lambda item: streams and (may_copy_any or writers.is_subclass(planner, item)),
+        is_stock=not may_copy_any,
     )
     job = writers.make_job(
         transaction.destination, writers.with_tag(plan, transaction.tag),

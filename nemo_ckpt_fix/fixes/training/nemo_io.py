@@ -1,0 +1,40 @@
+"""NeMo 2.0's checkpoint IO, which skips a save over a checkpoint, and deletes one after an error.
+
+Both guard against a directory that is half written, which the commit never leaves.
+"""
+
+import threading
+from typing import Any
+
+from ... import settings
+from ...dcp.common import overriding
+from ...patching import gates
+
+
+def save_checkpoint(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+    from megatron.core import dist_checkpointing
+
+    if "rmtree" not in gates.words(wrapped):
+        return wrapped(*args, **kwargs)
+    caller, errors = threading.current_thread(), list[BaseException]()
+    save, is_complete = dist_checkpointing.save, dist_checkpointing.check_is_distributed_checkpoint
+
+    def is_to_skip(path: object) -> Any:
+        is_replaced = threading.current_thread() is caller and settings.current().overwrite
+        return not is_replaced and is_complete(path)
+
+    def save_and_hold_error(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return save(*args, **kwargs)
+        except BaseException as error:
+            if threading.current_thread() is not caller:
+                raise
+            errors.append(error)
+
+    with overriding(
+        dist_checkpointing, save=save_and_hold_error, check_is_distributed_checkpoint=is_to_skip
+    ):
+        result = wrapped(*args, **kwargs)
+    if errors:
+        raise errors.pop()
+    return result

@@ -1,0 +1,47 @@
+"""Megatron-LM's own preparation of fsdp_dtensor, whose offsets a later save takes over."""
+
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+from rig import faults, mcore, run
+from rig.training import checkpointing
+
+#: How many of six rows rank 0 has in each save. Rank 1's first tensor never changes.
+SPLITS = (4, 4, 1, 4, 1)
+CONFIG = SimpleNamespace(
+    gated_linear_unit=False, num_moe_experts=0, swiglu=False, num_experts=0, mtp_num_layers=0
+)
+
+
+def test_they_are_used_again_only_while_no_ranks_shapes_change(tmp_path):
+    def play(rank, paths):
+        mesh, model, gathers, counts = init_device_mesh("cpu", (2,)), torch.nn.Module(), [], []
+        faults.on_collectives(lambda _, name: gathers.append(name))
+
+        def shard(step, split):
+            rows = (torch.arange(6.0) + step).split([split, 6 - split])[rank].clone()
+            return DTensor.from_local(rows, mesh, [Shard(0)], shape=(6,), stride=(1,))
+
+        for step, (path, split) in enumerate(zip(paths, SPLITS, strict=True)):
+            state = {"model": {"even": shard(step, 3), "uneven": shard(step, split)}}
+            gathers.clear()
+            state = checkpointing.preprocess_fsdp_dtensor_state_dict(CONFIG, state, model)
+            counts.append(gathers.count("all_gather_object"))
+            dcp.save(state, checkpoint_id=path)
+            dist.barrier()
+        return counts
+
+    def values_in(path):
+        state = {"model": {"even": torch.zeros(6), "uneven": torch.zeros(6)}}
+        dcp.load(state, checkpoint_id=path)
+        return [each.tolist() for each in state["model"].values()]
+
+    stock, ours = ([side / str(n) for n in range(5)] for side in mcore.folders(tmp_path, "a", "b"))
+    assert run(lambda rank: play(rank, stock), patched=False) == [[2] * 5] * 2
+    assert run(lambda rank: play(rank, ours)) == [[2, 0, 2, 0, 0]] * 2
+    (found,) = run(lambda _: list(map(values_in, ours + stock)), world=1, patched=False)
+    assert found == [[list(range(step, step + 6))] * 2 for step in range(5)] * 2
