@@ -4,7 +4,6 @@ A save's cost is the time of the steps from it to the next, less as many steps w
 So it includes the pause, the polling, the commit, and whatever the writing slows training by.
 """
 
-import itertools
 import json
 import os
 import re
@@ -77,21 +76,27 @@ def train(name, folder, interval, scale, patched):
 
 def contend(name, options, patched):
     # A local checkpoint is one file, which one thread writes.
-    interval = options["interval"] * (5 if name == "local" else 2) // 2
+    interval = options["interval"] * (3 if name == "local" else 1)
     with measure.scratch(options["tmpfs"]) as folder:
         ended, log = train(name, folder, interval, options["scale"], patched)
-    step = statistics.median(ended[n + 1] - ended[n] for n in range(interval // 3, interval))
-    starts = [ended[number * interval] for number in range(1, SAVES + 2)]
-    first, *later = (end - start - interval * step for start, end in itertools.pairwise(starts))
     assert log.count("successfully saved") >= SAVES - 1, log[-3000:]
-    found = {"step_s": step, "first_s": first, "later_s": statistics.median(later)}
-    saving = range(2 * interval, SAVES * interval + 1, interval)
-    found["stall_s"] = statistics.median(ended[n + 1] - ended[n] - step for n in saving)
-    found |= {"each_later_s": later, "parameters": _number(r"parameters on .*: (\d+)", log)}
+    took = [ended[n + 1] - ended[n] for n in range(interval, (SAVES + 1) * interval)]
+    first, *later = (
+        _cost(took[start : start + interval]) for start in range(0, len(took), interval)
+    )
+    found = {name: statistics.median(each[name] for each in later) for name in first}
+    found |= {"first_s": first["later_s"], "steps_s": [round(each, 3) for each in took]}
+    found["parameters"] = _number(r"parameters on .*: (\d+)", log)
     if patched:
         found["bytes"] = _number(r"saved .* bytes=(\d+)", log)
         found["pause_s"] = _number(r"pause=([\d.]+)s", log)
     return found
+
+
+def _cost(took):
+    """Of the save that these steps follow. The last third shows their pace, which drifts."""
+    step = statistics.median(took[2 * len(took) // 3 :])
+    return {"step_s": step, "stall_s": took[0] - step, "later_s": sum(took) - len(took) * step}
 
 
 def _number(pattern, log):

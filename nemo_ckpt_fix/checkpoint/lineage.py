@@ -4,8 +4,11 @@ import math
 import os
 import time
 import uuid
+from contextlib import suppress
 
 from ..format.seal import UNSEALED, Lineage
+from ..runs import ancestry, frameworks
+from ..storage.paths import StoragePath
 
 #: One is added each time that a run is resumed. The oldest are forgotten.
 MAX_ANCESTORS = 1000
@@ -17,6 +20,15 @@ class History:
 
     def start_branch(self) -> None:
         self._latest = Lineage(uuid.uuid4().hex[:16], 0, {})
+        self._runs: set[StoragePath] = set()
+
+    def enter_run(self, checkpoint: StoragePath, lineage: Lineage) -> None:
+        """Before a branch's first commit in a run, note which of its steps are left behind."""
+        step = frameworks.step_of(checkpoint)
+        if step and step.path.parent not in self._runs:
+            self._runs.add(step.path.parent)
+            with suppress(OSError):  # The seals say the same.
+                ancestry.note_abandoned(step, lineage)
 
     def next_save(self) -> Lineage:
         self._latest = self._latest._replace(number=self._latest.number + 1)

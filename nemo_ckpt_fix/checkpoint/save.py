@@ -68,13 +68,13 @@ class Save:
     error: Sequence[type] = ()
     #: Why upstream has to write in place, as on stock, or "".
     unsupported_reason: str = ""
-    #: The state dict, if its parameters are to be searched for NaN. It is not kept.
+    #: The state dict, to be searched for NaN. None if runs are not to fall back.
     state: InitVar[object] = None
     transaction: Transaction = field(init=False)
 
     def __post_init__(self, state: object) -> None:
         self._state, self._nan = state, cast(str | None, None)
-        self._parts = sealing.parts.get()
+        self._parts, self._is_for_resuming = sealing.parts.get(), state is not None
         self._what = f"saving {str(self.path)!r}"
         self._lineage = HISTORY.next_save()
         self._began = time.monotonic()
@@ -208,6 +208,8 @@ class Save:
         files = sealing.gather(transaction, files, attempt)
         old = None
         if leader := transaction.commit:
+            if self._is_for_resuming:
+                HISTORY.enter_run(transaction.destination, self._lineage)
             header = Seal(
                 self._id, time.time(), attempt.root.size, self._lineage, {}, {}, self._nan,
                 self._parts,

@@ -13,8 +13,10 @@ MANIFEST = "integrity.json"
 STAGE_PREFIX = ".nemo_ckpt_fix."
 #: Says that a load has proved this checkpoint damaged.
 NOTE = ".nemo_ckpt_fix.damaged.json"
+#: Says that a later save, in a step beside this one, does not descend from it.
+ABANDONED = ".nemo_ckpt_fix.abandoned.json"
 #: Of no use to the checkpoint that replaces theirs.
-LEFTOVERS = (f"{INDEX}.tmp", NOTE)
+LEFTOVERS = (f"{INDEX}.tmp", NOTE, ABANDONED)
 #: A checkpoint's own files, other than its data files.
 SMALL_FILES = (MARKER, INDEX, COMMON, MANIFEST, *LEFTOVERS)
 

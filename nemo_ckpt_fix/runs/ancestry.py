@@ -7,15 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..format.layout import ABANDONED
 from ..format.seal import Lineage
 from ..storage import small_files
-from . import files
+from ..storage.paths import StoragePath
+from . import files, frameworks, notes
 from .frameworks import MAX_DEPTH, Step
 
 
 class _Saved(NamedTuple):
     time: float
     lineage: Lineage
+    id: str
+    folder: StoragePath
 
 
 #: A step's saves, by their paths within it. verl's actor and critic are saved by different jobs.
@@ -28,17 +32,38 @@ def ancestry(steps: Sequence[Step]) -> Iterator[Step]:
         return
     yield steps[0]
     saves = {step: _saves(step) for step in steps}
+    head = saves[steps[0]]
     # The step that was saved last shows which way the run has taken, if the first has no seal,
     # or has only its number to say that it is the newest.
-    head = max(saves.values(), key=_time)
-    if saves[steps[0]] and steps[0].framework.pointer != "highest":
-        head = saves[steps[0]]
+    if not head or steps[0].framework.pointer == "highest":
+        saves = {step: own for step, own in saves.items() if not _is_abandoned(own)}
+        head = max(saves.values(), key=_time, default={})
 
     def newer_first(first: Step, second: Step) -> int:
         return _descends(saves[second], saves[first]) - _descends(saves[first], saves[second])
 
-    line = [step for step in steps[1:] if _may_descend(head, saves[step])]
+    line = [step for step in steps[1:] if step in saves and _may_descend(head, saves[step])]
     yield from sorted(line, key=functools.cmp_to_key(newer_first))
+
+
+def note_abandoned(new: Step, lineage: Lineage) -> None:
+    """Leave a note in each step that a job's first save in a run does not descend from.
+
+    Its seal says as much, but may be lost once it is the only one left of its line.
+    """
+    for step in frameworks.up_to(new.path.parent, None, new.framework):
+        saves = {} if step.path == new.path else _saves(step)
+        if not saves:
+            continue
+        first = next(iter(saves.values()))
+        if not any(lineage.may_descend_from(each.lineage, each.time) for each in saves.values()):
+            notes.abandon(first.folder, first.id)
+        elif not (first.folder / ABANDONED).delete():
+            return  # All before it have been dealt with by the job that saved it.
+
+
+def _is_abandoned(saves: Saves) -> bool:
+    return any(notes.is_abandoned(each.folder, each.id) for each in saves.values())
 
 
 def not_left_behind(steps: Sequence[Step], by: Step) -> list[Step]:
@@ -76,7 +101,7 @@ def _saves(step: Step) -> Saves:
                 part = os.path.relpath(folder.path, step.path.path)
                 # ms-swift puts the step's number into this path too.
                 part = "." if part.startswith("iter_") else part
-                found[part] = _Saved(sealed.time, sealed.lineage)
+                found[part] = _Saved(sealed.time, sealed.lineage, sealed.id, folder)
     return found
 
 

@@ -1,8 +1,9 @@
-"""A note, inside a checkpoint, that a load has proved it damaged. For the next start to read."""
+"""Notes inside a checkpoint, for a later start: that it is damaged, or has been abandoned."""
 
 import json
+from contextlib import suppress
 
-from ..format.layout import INDEX, MARKER, NOTE
+from ..format.layout import ABANDONED, INDEX, MARKER, NOTE
 from ..storage import verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, check_twice
@@ -43,4 +44,15 @@ def _is_still_damaged(folder: StoragePath, name: str) -> bool:
         return True
     if records := list(files.get(name, ())):
         return bool(check_twice(folder, lambda part: verify.check_records(part, records)).damage)
+    return False
+
+
+def abandon(folder: StoragePath, save_id: str) -> None:
+    (folder / ABANDONED).put(json.dumps({"version": VERSION, "id": save_id}).encode())
+
+
+def is_abandoned(folder: StoragePath, save_id: str) -> bool:
+    with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+        note = json.loads((folder / ABANDONED).source().read(0, _MAX_BYTES))
+        return bool(note["version"] == VERSION and note["id"] == save_id)
     return False

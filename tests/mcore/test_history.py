@@ -234,3 +234,15 @@ def test_the_commands_go_by_the_tracker_that_the_job_goes_by(tmp_path, kind):
     (folder / TRACKER).write_text("10")
     (step,) = {*load_on_stock(tmp_path, *flags), *load(tmp_path, *flags)}
     assert answers(tmp_path) == [str(step_folder(folder, step))] * 2
+
+
+def test_abandoned_steps_are_known_when_no_seal_of_the_runs_own_line_is_left(folder):
+    shutil.rmtree(step_folder(folder, 20))
+    damage.cut_file(step_folder(folder, 30) / ".metadata")
+    assert 10 not in load_on_stock(folder)
+    assert load(folder) == [10, 10] and answers(folder) == [str(step_folder(folder, 10))] * 2
+    move_back(folder, 23)  # A person may take an abandoned line up again.
+    train(folder, 40, resuming=True)
+    damage.cut_file(step_folder(folder, 40) / ".metadata")
+    damage.cut(step_folder(folder, 23))
+    assert load(folder) == [15, 15]
