@@ -36,10 +36,10 @@ def is_by_bridge(run_config: bytes) -> bool:
 
 def check_run_config(data: bytes, *, by_bridge: bool) -> None:
     """Check that a run config has not been cut short. People edit it, so it has no checksum."""
+    if not _DUMP.startswith(data[: len(_DUMP)].rstrip(b"\0")):  # Of a kind that we do not know.
+        return
     if b"\0" in data:
         raise Damage("is zeroed")
-    if not _DUMP.startswith(data[: len(_DUMP)]):  # Somebody else's, of which we know nothing.
-        return
     ends_in_a_line = not _WHOLE_LINE.fullmatch(data.rpartition(b"\n")[2][-4096:])
     if ends_in_a_line or ((by_bridge or is_by_bridge(data)) and not _LAST_SECTION.search(data)):
         raise Damage("is cut short")

@@ -1,7 +1,7 @@
 """The leader's part in a save: it claims the destination, and switches the small files.
 
 Data files never move. They have names that no other save has, and are nothing until the index
-names them. docs/guarantees.md gives the steps. They rest on five rules:
+names them. docs/architecture.md gives the steps. They rest on five rules:
 
 1. A save makes its claim, and then revokes every other job's. So at most one job can commit.
 2. Every change to the checkpoint is a move into or out of the stage. So it happens once however

@@ -1,4 +1,4 @@
-"""The README's example: a real GPTModel with the distributed optimizer, killed and resumed."""
+"""The manual's example: a real GPTModel with the distributed optimizer, killed and resumed."""
 
 import os
 import runpy

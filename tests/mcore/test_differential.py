@@ -159,7 +159,7 @@ def test_callers_see_what_they_see_on_stock(tmp_path):
 
 
 def test_the_manual_shows_the_intended_differences():
-    manual = (ROOT / "docs/compatibility.md").read_text()
+    manual = (ROOT / "docs/guarantees.md").read_text()
     table = manual.partition("## Differences from stock")[2].partition("\n## ")[0]
     rows = [line.split("|")[1].strip() for line in table.splitlines() if line.startswith("| ")]
     assert rows[1:] == list(INTENDED)

@@ -125,15 +125,21 @@ def test_the_trainer_moves_on_and_deletes_the_step_that_another_job_is_loading(t
     assert values(outcomes) == [30, 30] and "RESUMING" not in outcomes[0].log
 
 
-def test_the_step_that_the_user_names_beats_a_newer_non_persistent_one(tmp_path):
+def save_10_and_a_non_persistent_15(folder):
+    """Returns the flags that a job needs to see both."""
     flags = "--non-persistent-ckpt-type", "global"
 
     def save(_):
-        job = Job(tmp_path, *flags)
+        job = Job(folder, *flags)
         job.save(10)
         job.save(15, non_persistent_ckpt=True)
 
     run(save)
+    return flags
+
+
+def test_the_step_that_the_user_names_beats_a_newer_non_persistent_one(tmp_path):
+    flags = save_10_and_a_non_persistent_15(tmp_path)
     assert load_on_stock(tmp_path, *flags, "--ckpt-step", 10) == [15, 15]
     assert load(tmp_path, *flags, "--ckpt-step", 10) == [10, 10]
     assert load(tmp_path, *flags, "--ckpt-step", 15) == [15, 15]
@@ -200,19 +206,13 @@ def test_verify_says_when_the_pointer_leads_nowhere(folder):
 
 
 def test_a_fallback_never_lands_on_an_abandoned_non_persistent_step(tmp_path):
-    flags = "--non-persistent-ckpt-type", "global"
-
-    def first(_):
-        job = Job(tmp_path, *flags)
-        job.save(10)
-        job.save(15, non_persistent_ckpt=True)
+    flags = save_10_and_a_non_persistent_15(tmp_path)
 
     def second(_):
         job = Job(tmp_path, *flags, "--ckpt-step", 10)
         job.load()
         job.save(20)
 
-    run(first)
     run(second)
     damage.cut(step_folder(tmp_path, 20))
     assert 10 not in load_on_stock(tmp_path, *flags)

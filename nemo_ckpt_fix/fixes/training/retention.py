@@ -25,7 +25,7 @@ def gate(module: ModuleType) -> None:
 
 def _judge(run: StoragePath, count: int) -> Needed | None:
     try:
-        return needed_for_a_restart(run, known_damage, count)
+        return needed_for_a_restart(run, known_damage, count) if run.exists() else None
     except (OSError, MemoryError) as error:
         logger.warning("deleting no step of %r, since it cannot be checked: %s", str(run), error)
         return None
@@ -35,7 +35,7 @@ def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Make a clean-up that keeps the highest numbers keep as many steps that are whole."""
     given = gates.bind(wrapped, args, kwargs).arguments
     run = calls.folder_of(given["save_dir"]).resolve()
-    if rank() == 0 and run.exists():
+    if rank() == 0:
         _needed[run] = _judge(run, given["leave_ckpt_num"])
     return wrapped(*args, **kwargs)
 
@@ -43,8 +43,7 @@ def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
 def remove_old_checkpoints(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     """Wrap NeMo-RL's clean-up. It keeps the highest step, which may be the damaged one."""
     run = calls.folder_of(manager.checkpoint_dir).resolve()
-    if run.exists():
-        _needed[run] = _judge(run, 1)
+    _needed[run] = _judge(run, 1)
     return wrapped(*args, **kwargs)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch.distributed as dist
 
 from ...checkpoint import next_start, resume
-from ...errors import CheckpointError
 from ...patching import gates
 from ...runs import frameworks, trackers
+from ...stock_errors import combine
 from ...storage import locate
 
 
@@ -28,10 +28,9 @@ def find_latest_ckpt_path(wrapped: Any, instance: None, args: Any, kwargs: Any) 
     try:
         found = wrapped(*args, **kwargs)
     except ValueError as error:
-        raise CheckpointError(
-            f"{str(run / trackers.TEXT)!r} names no step."
-            " `nemo-ckpt-fix resume --repair` rebuilds it"
-        ) from error
+        tracker = str(run / trackers.TEXT)
+        text = f"{tracker!r} names no step. `nemo-ckpt-fix resume --repair` rebuilds it"
+        raise combine(text, (), [error]) from error
     if found is None:
         resume.warn_of_unused_steps(run)
     return _unless_damaged(found)
