@@ -37,8 +37,9 @@ class Job(_training.Job):
             self.model.get_buffer(self.poison)[7] = torch.nan
 
     def holds(self, step):
-        self.mark = mark_in(torch.cat(list(self.model.buffers())), step)
-        return self.mark is not None
+        found = mark_in(torch.cat(list(self.model.buffers())), step)
+        self.mark = found or 0
+        return found is not None
 
 
 def step_folder(run, step):
