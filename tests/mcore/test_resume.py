@@ -336,6 +336,7 @@ def test_the_catalog_names_what_this_release_has():
         if not hasattr(checkpointing, name.rstrip("?"))
     }
     later = {"_resolve_load_iteration?": 21, "maybe_msc?": 19}
+    later["MultiStorageClientFeature?"] = 20
     assert absent <= {"open_file?", *(name for name, since in later.items() if since > MINOR)}
 
 

@@ -32,6 +32,7 @@ ODDS = {
     "stale caches": 0.08, "NaN": 0.08,
 }  # fmt: skip
 _FIRST = 40
+_READS_TRAIN_STATE = mcore.MINOR >= 21
 _CLEAN_UP = (["--save-retain-interval", _FIRST], ["--non-persistent-ckpt-type", "global"], [])
 
 
@@ -44,10 +45,11 @@ class Saved(NamedTuple):
 
 def _read(folder):
     """Return what a step holds, by torch alone, or None unless all of it is there."""
-    found = []
+    found, step = [], int(folder.name.removeprefix("iter_"))
     try:
         json.loads((folder / "metadata.json").read_text())
-        step = int(torch.load(folder / "train_state.pt")["step"])
+        if _READS_TRAIN_STATE:
+            torch.load(folder / "train_state.pt")
         for name, place in damage.places_in_index(folder).items():
             with open(folder / place.relative_path, "rb") as stream:
                 stream.seek(place.offset)
@@ -75,7 +77,7 @@ class Lane:
     def heads(self):
         """Yield each folder of steps, and the step that the tracker which counts names."""
         for folder in (self.run / "non_persistent", self.run):
-            if folder == self.run:
+            if folder == self.run and _READS_TRAIN_STATE:
                 with suppress(OSError, EOFError, RuntimeError):
                     yield folder, int(torch.load(folder / "latest_train_state.pt")["step"])
                     return
@@ -124,7 +126,7 @@ class Lane:
         if len(good := self.good()) < 2:
             return False
         saved, step = good[0]
-        small = ".metadata", "metadata.json", "train_state.pt"
+        small = [".metadata", "metadata.json", *["train_state.pt"] * _READS_TRAIN_STATE]
         dice.choice([
             damage.cut,
             lambda path: damage.zero(path, "a"),
