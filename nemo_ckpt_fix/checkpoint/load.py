@@ -36,7 +36,7 @@ from ..storage import small_files
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..storage.stage import recover
-from . import diagnosis, resume
+from . import diagnosis, fallback, resume
 from .calls import collector_paused
 from .diagnosis import Evidence, Finding
 from .lineage import HISTORY
@@ -230,7 +230,7 @@ class Load:
             explained = explained or diagnosis.with_hint(error, self.error_hints)
             metrics.failed("load_failed", self.path, explained)
             if isinstance(explained, DamagedCheckpointError) and self._is_to_note(explained):
-                resume.leave_note(self.folder, diagnosis.problem_of(explained))
+                fallback.leave_note(self.folder, diagnosis.problem_of(explained))
             if explained is error:
                 raise
             raise explained from error

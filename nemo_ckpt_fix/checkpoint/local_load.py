@@ -15,7 +15,7 @@ from ..runs.frameworks import Step
 from ..storage.paths import Status, StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..transfer import buffers
-from . import diagnosis, resume
+from . import diagnosis, fallback, resume
 
 #: A step, or -1, and those of this rank's files that a load of it would read.
 Candidate = tuple[int, list[StoragePath]]
@@ -72,7 +72,7 @@ def newest_valid(
         resuming.skipped += lost
         resuming.chosen[folder] = chosen
     elif lost and chosen >= 0:
-        resume.report_fallback(lost, chosen, folder)
+        fallback.report_fallback(lost, chosen, folder)
     return chosen
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ..runs import choose, judge
 from ..runs.frameworks import Step
 from ..runs.judge import Depth, Verdict
-from . import diagnosis, resume
+from . import diagnosis, fallback
 
 _reported: set[tuple[Step, Step]] = set()
 
@@ -21,7 +21,7 @@ def on_every_rank(steps: Sequence[Step]) -> Step:
     """
 
     def examine(step: Step) -> Verdict:
-        verdict = resume.examine(step, defer=True)
+        verdict = fallback.examine(step, defer=True)
         if step == steps[0]:
             verdict.needed.damage = verdict.needed.error = None
         return verdict
@@ -47,5 +47,5 @@ def on_the_driver(steps: Sequence[Step]) -> Step:
 def _report(chosen: Step, skipped: choose.Skipped) -> Step:
     if skipped and (chosen, skipped[0][0]) not in _reported:  # Some ask more than once.
         _reported.add((chosen, skipped[0][0]))
-        resume.report_fallback(skipped, chosen.number, chosen.path.parent)
+        fallback.report_fallback(skipped, chosen.number, chosen.path.parent)
     return chosen

@@ -1,6 +1,5 @@
 """A run that is resuming itself: which step it takes, when the newest is damaged."""
 
-import functools
 import operator
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -9,60 +8,32 @@ from dataclasses import dataclass, field
 from os.path import normpath
 from typing import TypeVar
 
-from .. import log, metrics
+from .. import log
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError
-from ..runs import choose, frameworks, judge, notes, trackers
+from ..runs import choose, frameworks, trackers
 from ..runs.frameworks import Step
-from ..runs.judge import Depth, Verdict
 from ..runs.parts import MODELOPT
 from ..runs.trackers import Pointer
 from ..stock_errors import combine
 from ..storage import locate
 from ..storage.paths import StoragePath
 from ..storage.report import Problem
-from ..storage.stage import recover
 from . import diagnosis, witnesses
+from .fallback import examine, leave_note, remember_damage, repair_trackers, report_fallback
 
 T = TypeVar("T")
 #: As the frameworks say it.
 NO_STEP = -1
 
 _current: ContextVar["Resume | None"] = ContextVar("resume", default=None)
-#: What this process has proved, for its clean-up to know.
-_damaged: dict[StoragePath, tuple[Problem, object]] = {}
 #: The steps whose data it has checked ahead of their load.
 _checked: set[StoragePath] = set()
 
 
 def current() -> "Resume | None":
     return _current.get()
-
-
-def known_damage(step: StoragePath) -> Problem | None:
-    problem, files = _damaged.get(step, (None, None))
-    return problem if problem and files == notes.identities(step, problem) else None
-
-
-def report_fallback(skipped: Sequence[tuple[Step, Problem]], chosen: int, where: object) -> None:
-    lost = max(step.number for step, _ in skipped) - chosen
-    unit = skipped[0][0].unit.upper()
-    if log.rank() == 0:
-        log.logger.error(
-            "RESUMING FROM %s %d, AND LOSING %d %sS. Skipped as damaged: %s",
-            unit, chosen, lost, unit,
-            "; ".join(f"{str(step.path)!r} ({problem})" for step, problem in skipped),
-        )  # fmt: skip
-    listed = [{"path": str(step.path), "problem": str(problem)} for step, problem in skipped]
-    metrics.emit("fallback", where, step=chosen, steps_lost=lost, skipped=listed)
-
-
-def leave_note(folder: StoragePath, problem: Problem) -> None:
-    try:
-        notes.write(folder, problem)
-    except OSError as error:
-        log.logger.warning("cannot note that %r is damaged: %s", str(folder), error)
 
 
 @dataclass
@@ -129,7 +100,7 @@ class Resume:
 
     def _remember(self, step: StoragePath, problem: Problem) -> None:
         self._rejected.add(step)
-        _damaged[step] = problem, notes.identities(step, problem)
+        remember_damage(step, problem)
         # In all of its runs: another may have passed over NaN for the sake of this step.
         for run in self.own_runs:
             self._forget(run)
@@ -240,52 +211,6 @@ class Resume:
                 " again, and it will go straight to the earlier one"
             )
             raise combine(text, (), self.error)
-
-
-def examine(step: Step, *, defer: bool = False) -> Verdict:
-    """Judge a step by its small files, and by what this process has proved."""
-    recover(frameworks.weights(step.path), defer=defer)
-    verdict = judge.examine(step, Depth.SMALL_FILES)
-    verdict.noted = known_damage(step.path) or verdict.noted
-    return verdict
-
-
-def repair_trackers(run: StoragePath) -> Pointer | None:
-    """Rewrite trackers that the framework could not read. Returns what they name, if any were."""
-    found = trackers.read(run)
-    if all(each.clean for each in found):
-        return None
-    for tracker in found:
-        tracker.path.refresh()
-    if not (unclean := [each for each in trackers.read(run) if not each.clean]):
-        return None
-    if (pointer := choose.pointer_of(run, examine)) is None:
-        raise CheckpointError(f"{unclean[0].path.name} is empty or garbled, and no step is whole")
-    for tracker in unclean:
-        try:
-            named = frameworks.named_by(run, pointer)
-            trackers.point(tracker.path, pointer, named.path if named else run)
-            outcome = "rebuilt"
-        except OSError as error:
-            outcome = f"could not be rebuilt ({error})"
-        log.logger.warning(
-            "%r was empty or garbled, and %s; step %s", str(tracker.path), outcome, pointer
-        )
-    return pointer
-
-
-def warn_of_unused_steps(run: StoragePath) -> None:
-    """Say so if a job finds no pointer beside whole steps. People also do that on purpose."""
-    if log.rank() != 0:
-        return
-    with suppress(OSError):
-        steps = frameworks.up_to(run, None, frameworks.framework_of(run))
-        judge_step = functools.partial(judge.examine, depth=Depth.SMALL_FILES)
-        if whole := choose.newest_valid(steps, judge_step).step:
-            log.error_once(
-                "NOT RESUMING FROM %r: it looks whole, but nothing points at it, and this job may"
-                " save over it", str(whole.path),
-            )  # fmt: skip
 
 
 def _newest_valid(

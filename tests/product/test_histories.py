@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from nemo_ckpt_fix import DamagedCheckpointError
-from nemo_ckpt_fix.checkpoint import next_start, resume
+from nemo_ckpt_fix.checkpoint import fallback, next_start, resume
 from nemo_ckpt_fix.runs import frameworks, retention
 from nemo_ckpt_fix.storage import locate
 from rig import answers, run
@@ -62,7 +62,7 @@ def check(history, framework):
 def clean_up(history):
     best = history.best()
     unseen = [each for each in history.candidates() if each.is_damaged and each.looks_whole]
-    needed = retention.needed_for_a_restart(locate(history.folder), resume.known_damage)
+    needed = retention.needed_for_a_restart(locate(history.folder), fallback.known_damage)
     if history.is_on_record() and not (unseen and history.is_copy):
         history.prune(lambda path: needed.includes(frameworks.step_at(locate(path))))
         assert history.best() is best, history.log

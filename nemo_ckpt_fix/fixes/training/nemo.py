@@ -4,7 +4,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...checkpoint import next_start, resume
+from ...checkpoint import fallback, next_start
 from ...log import warn_once
 from ...patching import gates
 from ...runs import frameworks, judge
@@ -30,7 +30,7 @@ def check_resume(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if (found := getattr(trainer, "ckpt_path", None)) not in named:
         trainer.ckpt_path = str(_unless_damaged(found))
     elif found is None:
-        resume.warn_of_unused_steps(locate(given["dirpath"] or f"{given['log_dir']}/checkpoints"))
+        fallback.warn_of_unused_steps(locate(given["dirpath"] or f"{given['log_dir']}/checkpoints"))
     return result
 
 
@@ -41,7 +41,7 @@ def find_trainer_ckpt_path(wrapped: Any, auto_resume: Any, args: Any, kwargs: An
     if found := wrapped(*args, **kwargs):
         return _unless_damaged(found)
     run = auto_resume.resume_from_directory or f"{AppState().log_dir}/checkpoints"
-    resume.warn_of_unused_steps(locate(run))
+    fallback.warn_of_unused_steps(locate(run))
     return found
 
 

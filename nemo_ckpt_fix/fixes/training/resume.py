@@ -11,7 +11,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...checkpoint.resume import NO_STEP, Resume, current, warn_of_unused_steps
+from ...checkpoint.fallback import warn_of_unused_steps
+from ...checkpoint.resume import NO_STEP, Resume, current
 from ...errors import CheckpointError
 from ...log import rank
 from ...patching import gates

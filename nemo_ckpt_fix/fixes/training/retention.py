@@ -5,7 +5,7 @@ from typing import Any
 
 import wrapt
 
-from ...checkpoint.resume import known_damage
+from ...checkpoint.fallback import known_damage
 from ...log import logger, rank, warn_once
 from ...patching import gates
 from ...runs import frameworks

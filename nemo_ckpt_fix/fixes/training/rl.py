@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...checkpoint import next_start, resume
+from ...checkpoint import fallback, next_start
 from ...patching import gates
 from ...runs import frameworks, trackers
 from ...stock_errors import combine
@@ -24,7 +24,7 @@ def find_latest_ckpt_path(wrapped: Any, instance: None, args: Any, kwargs: Any) 
     if (path := gates.first_argument(wrapped, args, kwargs)) is None:
         return wrapped(*args, **kwargs)
     run = locate(path)
-    resume.repair_trackers(run)
+    fallback.repair_trackers(run)
     try:
         found = wrapped(*args, **kwargs)
     except ValueError as error:
@@ -32,7 +32,7 @@ def find_latest_ckpt_path(wrapped: Any, instance: None, args: Any, kwargs: Any) 
         text = f"{tracker!r} names no step. `nemo-ckpt-fix resume --repair` rebuilds it"
         raise combine(text, (), [error]) from error
     if found is None:
-        resume.warn_of_unused_steps(run)
+        fallback.warn_of_unused_steps(run)
     return _unless_damaged(found)
 
 
