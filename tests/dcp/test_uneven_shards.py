@@ -1,14 +1,17 @@
 """Megatron-LM's own preparation of fsdp_dtensor, whose offsets a later save takes over."""
 
+import importlib
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from rig import faults, mcore, run
 from rig.training import checkpointing
+
+# Only now: the releases that have no training code also run on a torch that has no such module.
+dtensors = importlib.import_module("torch.distributed.tensor")
 
 #: How many of six rows rank 0 has in each save. Rank 1's first tensor never changes.
 SPLITS = (4, 4, 1, 4, 1)
@@ -19,12 +22,18 @@ CONFIG = SimpleNamespace(
 
 def test_they_are_used_again_only_while_no_ranks_shapes_change(tmp_path):
     def play(rank, paths):
-        mesh, model, gathers, counts = init_device_mesh("cpu", (2,)), torch.nn.Module(), [], []
+        mesh, model, gathers, counts = (
+            dtensors.init_device_mesh("cpu", (2,)),
+            torch.nn.Module(),
+            [],
+            [],
+        )
         faults.on_collectives(lambda _, name: gathers.append(name))
 
         def shard(step, split):
             rows = (torch.arange(6.0) + step).split([split, 6 - split])[rank].clone()
-            return DTensor.from_local(rows, mesh, [Shard(0)], shape=(6,), stride=(1,))
+            places = [dtensors.Shard(0)]
+            return dtensors.DTensor.from_local(rows, mesh, places, shape=(6,), stride=(1,))
 
         for step, (path, split) in enumerate(zip(paths, SPLITS, strict=True)):
             state = {"model": {"even": shard(step, 3), "uneven": shard(step, split)}}

@@ -75,7 +75,8 @@ def test_changes_on_one_rank(tmp_path, mode, parallel):
         on_stock(lambda _: [list(map(everything_in, s)) for s in (ours, stock)], world=1)
     )
     assert found[0] == found[1]
-    assert all(again < first for first, again in zip(shown[:8:2], shown[1:8:2], strict=True))
+    new = 8 if mcore.MINOR > 7 else 6  # There the fourth is the first again.
+    assert all(again < first for first, again in zip(shown[:new:2], shown[1:new:2], strict=True))
     assert shown[-2] == shown[1]  # The first structure, after six others.
 
 

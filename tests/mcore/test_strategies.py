@@ -31,6 +31,7 @@ ONLY_IN = {
     "megatron.core.dist_checkpointing.strategies.async_utils": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.state_dict_saver": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.common": range(8, 99),
+    "megatron.core.distributed.fsdp.src.megatron_fsdp.uneven_dtensor": range(14, 99),
     "load_sharded_metadata?": range(8, 99),
     "save_integrity_manifest?": range(18, 99),
     "_save_common_dict?": range(7, 8),
@@ -49,7 +50,8 @@ def test_the_catalog_names_what_this_release_has():
         if not nvrx and not patch.module.startswith("megatron.core"):
             continue
         if mcore.MINOR not in ONLY_IN.get(patch.module, range(99)):
-            assert importlib.util.find_spec(patch.module) is None
+            with pytest.raises(ModuleNotFoundError):
+                importlib.import_module(patch.module)
             continue
         module = importlib.import_module(patch.module)
         for target in patch.targets:
