@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint's own save and load, and the async plan, with no Megatron."""
 
+import io
 import json
 import os
 import pickle
@@ -277,9 +278,10 @@ def test_numbers_that_are_equal_but_not_alike_stay_apart(tmp_path):
     alike = [1, 1.0, True, "1", (1,), (1.0,), 0.0, -0.0, None, "None"]
     saved = {f"v{number}": value for number, value in enumerate(alike * 2)}
 
-    def load(_):
-        dcp.load(state := dict.fromkeys(saved, 7), checkpoint_id=tmp_path)
-        return repr(state)
+    def read(place):  # torch 2.3's load leaves such values as they were.
+        data = (tmp_path / place.relative_path).read_bytes()[place.offset :][: place.length]
+        return torch.load(io.BytesIO(data))
 
     run(lambda _: dcp.save(dict(saved), checkpoint_id=tmp_path) and None, world=1)
-    assert run(load, world=1, patched=False) == [repr(saved)]
+    found = {name.fqn: read(place) for name, place in damage.places_in_index(tmp_path).items()}
+    assert repr([found[name] for name in saved]) == repr(alike * 2)
