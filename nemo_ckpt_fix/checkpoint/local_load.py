@@ -49,11 +49,10 @@ def newest_valid(
     def body(attempt: Attempt) -> int:
         while True:
             step, files = newest()
-            if (
-                step < 0
-                or (problem := _reject_any(Step(step, folder, frameworks.MEGATRON), files, attempt))
-                is None
-            ):
+            if step < 0:
+                return step
+            problem = _reject_any(Step(step, folder, frameworks.MEGATRON), files, attempt)
+            if problem is None:
                 return step
             skipped.setdefault(step, problem)
 

@@ -68,10 +68,10 @@ class LocalSave:
             (shared_id, self._id), found = attempt.round(
                 "save",
                 ((job_id, uuid.uuid4().hex), nan.find(state)),
-                lambda a, b: (min(a[0], b[0]), nan.combine(a[1], b[1])),
+                lambda a, b: (min(a[0], b[0]), a[1].join(b[1])),
             )
             lineage = Lineage(shared_id, 0, {})
-            self._seal = Seal(shared_id, 0.0, attempt.root.size, lineage, {}, {}, found)
+            self._seal = Seal(shared_id, 0.0, attempt.root.size, lineage, {}, {}, found.proved)
             return upstream()
 
         return self._in_lock_step(body, self._subgroups)

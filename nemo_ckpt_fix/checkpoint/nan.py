@@ -3,10 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
-from ..log import logger, rank
+from ..log import logger, rank, warn_once
 
 #: Where the frameworks keep the model. Optimizer state is left out, since its padding may be NaN.
 _MODEL = re.compile(r"model\d*|(sharded_)?state_dict")
@@ -17,31 +18,51 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _Leaf = tuple[str, torch.Tensor, bool]
 
 
-def find(state: object) -> str | None:
-    """Return the name of a parameter that holds NaN, "" if none does, or None if we cannot tell."""
+class Finding(NamedTuple):
+    #: A parameter that holds NaN.
+    name: str = ""
+    has_searched: bool = False
+    #: There may be NaN in a parameter, though none is named.
+    is_in_doubt: bool = False
+
+    def join(self, other: "Finding") -> "Finding":
+        return Finding(
+            self.name or other.name,
+            self.has_searched or other.has_searched,
+            self.is_in_doubt or other.is_in_doubt,
+        )
+
+    @property
+    def proved(self) -> str | None:
+        """The parameter that holds NaN, "" if none does, or None if we cannot tell."""
+        return self.name or ("" if self.has_searched and not self.is_in_doubt else None)
+
+
+def find(state: object) -> Finding:
+    """Search this rank's share of the model."""
     try:
-        groups = _parameters(state)
+        leaves = list(_model(state))
+        parameters = [leaf for leaf in leaves if leaf[2]]
         with torch.no_grad():
-            found = [_first_with_nan(names, tensors) for names, tensors in groups]
+            found = [_first_with_nan(*group) for group in _grouped(parameters or leaves)]
     except Exception as error:  # Such as a full GPU. The save does not depend on this.
         logger.debug("rank %d: not looking for NaN: %r", rank(), error)
-        return None
-    return max(found, default=None)
+        return Finding(is_in_doubt=True)
+    name = max(found, default="")
+    if name and not parameters:  # A buffer may hold NaN on purpose.
+        warn_once("%r holds NaN, and the state dict does not show whether it is a parameter", name)
+        return Finding(is_in_doubt=True)
+    return Finding(name, has_searched=bool(found))
 
 
-def combine(first: str | None, second: str | None) -> str | None:
-    """Join two ranks' findings. A rank that could not look proves nothing either way."""
-    return first or second or (None if first is None and second is None else "")
-
-
-def _parameters(state: object) -> list[tuple[list[str], list[torch.Tensor]]]:
-    """Group them by device and dtype, as the kernels that take many tensors need it."""
-    leaves: list[_Leaf] = []
+def _model(state: object) -> Iterator[_Leaf]:
     for key, value in state.items() if isinstance(state, Mapping) else ():
         if _MODEL.fullmatch(str(key)):
-            leaves += _leaves(value, str(key))
-    # A buffer may hold NaN on purpose, but only some state dicts show which is which.
-    leaves = [leaf for leaf in leaves if leaf[2]] or leaves
+            yield from _leaves(value, str(key))
+
+
+def _grouped(leaves: list[_Leaf]) -> list[tuple[list[str], list[torch.Tensor]]]:
+    """Group them by device and dtype, as the kernels that take many tensors need it."""
     groups: dict[object, tuple[list[str], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
     for name, tensor, _ in leaves:
         is_dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_meta

@@ -134,7 +134,7 @@ class Resume:
         """Return what step() would, once all of its data has been checked. A collective."""
         folder = self.locate(run).resolve()
         while (pointer := self.step(run, lambda: newest)).step > NO_STEP and not pointer.release:
-            step = folder / f"iter_{pointer.step:07d}"
+            step = folder / pointer.folder_name
             if step in _checked or step in self._rejected:
                 return pointer
             for part in (MODELOPT, "."):

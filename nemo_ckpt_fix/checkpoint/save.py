@@ -26,7 +26,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import InitVar, dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from .. import metrics, settings
 from ..distributed import collectives
@@ -73,7 +73,7 @@ class Save:
     transaction: Transaction = field(init=False)
 
     def __post_init__(self, state: object) -> None:
-        self._state, self._nan = state, cast(str | None, None)
+        self._state, self._nan = state, nan.Finding()
         self._parts, self._is_for_resuming = sealing.parts.get(), state is not None
         self._what = f"saving {str(self.path)!r}"
         self._lineage = HISTORY.next_save()
@@ -199,7 +199,7 @@ class Save:
         files, _, rewrites = job.result() if job else Written(None, [])
         own = sum(file.size for file in files or ()), rewrites, bool(job or transaction.drafts)
         (self._bytes, rewrites, has_saved), self._nan = attempt.round(
-            "tally", (own, self._nan), lambda a, b: (add_up(a[0], b[0]), nan.combine(a[1], b[1]))
+            "tally", (own, self._nan), lambda a, b: (add_up(a[0], b[0]), a[1].join(b[1]))
         )
         self._retries += rewrites
         if not has_saved:  # Another tool's wrapper has skipped the save, or made it elsewhere.
@@ -211,8 +211,8 @@ class Save:
             if self._is_for_resuming:
                 HISTORY.enter_run(transaction.destination, self._lineage)
             header = Seal(
-                self._id, time.time(), attempt.root.size, self._lineage, {}, {}, self._nan,
-                self._parts,
+                self._id, time.time(), attempt.root.size, self._lineage, {}, {},
+                self._nan.proved, self._parts,
             )  # fmt: skip
             retire = sealing.stage(transaction, files, header)
             names = [file.name for file in files or ()]
@@ -320,7 +320,7 @@ class Save:
                 str(self.path), self._bytes, self._pause, now - self._began, self._retries,
                 self._transport, self._id,
             )  # fmt: skip
-            metrics.publish(record, self._nan)
+            metrics.publish(record, self._nan.proved)
         return result
 
 

@@ -119,7 +119,7 @@ class Seal:
     #: Of the index's pickle, the marker and the common state, by file name.
     small_files: dict[str, Checksum]
     data_files: dict[str, SealedFile]
-    #: A parameter that held NaN, "" if none did, or None if nobody looked.
+    #: A parameter that held NaN, "" if none did, or None if that is not known.
     nan: str | None = None
     #: The files that its framework adds and reads, and whether it needs each. None if not known.
     parts: dict[str, bool] | None = None

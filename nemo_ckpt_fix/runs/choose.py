@@ -18,12 +18,8 @@ HOLDS_NAN = "it held NaN when it was saved"
 
 
 class Choice(NamedTuple):
-    verdict: Verdict | None
+    step: Step | None
     skipped: Skipped
-
-    @property
-    def step(self) -> Step | None:
-        return self.verdict.step if self.verdict else None
 
 
 def newest_valid(steps: Sequence[Step], judge: Judge, beside: Iterable[StoragePath] = ()) -> Choice:
@@ -46,7 +42,7 @@ def newest_valid(steps: Sequence[Step], judge: Judge, beside: Iterable[StoragePa
         elif verdict.nan and any(has_clean_step(line, judge, verdict.step) for line in lines):
             skipped.append((verdict.step, Problem("", verdict.nan, HOLDS_NAN)))
         else:
-            return Choice(verdict, skipped)
+            return Choice(verdict.step, skipped)
     return Choice(None, skipped)
 
 

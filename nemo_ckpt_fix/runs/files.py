@@ -8,12 +8,12 @@ from ..format import layout, parser, safetensors, text
 from ..storage import verify
 from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Report
-from . import parts, trackers
+from . import trackers
 
 _BY_TORCH = (".pt", ".ckpt")
 _NO_WEIGHTS = (".json", ".yaml", ".txt", ".jinja", ".model", ".py", ".md")
 _COUNTERS = (trackers.TRAIN_STATE, "data.pt")
-_JSON = ("io.json", "training_info.json", parts.VERL_MANIFEST)
+_JSON = ("io.json", "training_info.json")
 #: A look that skips the data still reads a file of up to this size.
 _SMALL = 1 << 20
 
@@ -75,7 +75,7 @@ def check(report: Report, name: str, *, needed: bool, skip_data: bool) -> None:
             text.check_run_config(_read(file), by_bridge=needed)
         elif file.name in _JSON:
             text.json_object(_read(file))
-        elif file.name == trackers.TEXT and needed and not _read(file).strip(b"\0 \t\r\n"):
+        elif file.name == trackers.TEXT and needed and trackers.is_blank(_read(file)):
             raise Damage("is empty")
 
 

@@ -45,7 +45,7 @@ class Verdict:
     has_weights: bool = False
     #: What a load has proved, on all of its ranks.
     noted: Problem | None = None
-    #: A parameter that held NaN when it was saved, "" if none did, or None if nobody looked.
+    #: A parameter that held NaN when it was saved, "" if none did, or None if that is not known.
     nan: str | None = None
 
     @property
@@ -54,9 +54,8 @@ class Verdict:
 
 
 def check_checkpoint(folder: StoragePath, depth: Depth) -> Report:
-    if depth >= Depth.HEADERS:
-        return verify.verify(folder, quick=depth is Depth.HEADERS)
-    if depth is Depth.SIZES:
+    """Check it as far as a job does. The commands, which read more, bring their own check."""
+    if depth >= Depth.SIZES:
         return verify.check_sizes(folder)[0]
     return check_twice(folder, _check_marker)
 

@@ -26,7 +26,7 @@ def write(folder: StoragePath, problem: Problem) -> None:
 def read(folder: StoragePath) -> Problem | None:
     """A note that is garbled or of another version does not count: the load decides."""
     try:
-        note = json.loads((folder / NOTE).source().read(0, _MAX_BYTES))
+        note = json.loads((folder / NOTE).head(_MAX_BYTES))
         problem = Problem(note["file"], note["tensor"], note["message"])
         if note["version"] != VERSION:
             return None
@@ -53,6 +53,6 @@ def abandon(folder: StoragePath, save_id: str) -> None:
 
 def is_abandoned(folder: StoragePath, save_id: str) -> bool:
     with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
-        note = json.loads((folder / ABANDONED).source().read(0, _MAX_BYTES))
+        note = json.loads((folder / ABANDONED).head(_MAX_BYTES))
         return bool(note["version"] == VERSION and note["id"] == save_id)
     return False

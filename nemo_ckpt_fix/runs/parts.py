@@ -9,13 +9,13 @@ from ..format.layout import COMMON, INDEX, MARKER
 from ..storage import small_files
 from ..storage.paths import StoragePath
 from . import trackers
-from .trackers import RUN_CONFIG, TRAIN_STATE
+from .trackers import RUN_CONFIG, TRAIN_STATE, Pointer
 
 #: By its path within the step, whether a resume needs it. The others are read if they are there.
 Parts = dict[str, bool]
 
 MODELOPT = "modelopt_state"
-VERL_MANIFEST = "ckpt_contents.json"
+_VERL_MANIFEST = "ckpt_contents.json"
 _VERL_SHARD = re.compile(r"(\w+_world_size_(\d{1,6})_rank_)\d+\.pt")
 _WHOLE_STEP: Parts = {".": True}
 
@@ -48,26 +48,28 @@ def nemo(step: StoragePath) -> Parts:
 
 def verl(step: StoragePath) -> Parts:
     names = step.listdir()
-    if not {"actor", "critic", "data.pt"} & {*names}:  # Its supervised trainer has no roles.
-        return _verl_role(step)
-    # Roles are pruned separately, and the pointer's step shows which the run has.
     pointer = trackers.pointer(trackers.read(step.parent))
-    has_critic = pointer and (step.parent / f"global_step_{pointer.step}/critic").exists()
+    newest = pointer and step.parent / f"global_step_{pointer.step}"
+    if not {"actor", "critic", "data.pt"} & {*names}:  # Its supervised trainer has no roles.
+        return _verl_role(step, is_named=step == newest)
+    # Roles are pruned separately, and the pointer's step shows which the run has.
+    has_critic = newest and (newest / "critic").exists()
     parts = {"data.pt": False}
     for role in ("actor", "critic") if has_critic or "critic" in names else ("actor",):
-        parts |= _within(role, _verl_role(step / role) if (step / role).is_dir() else _WHOLE_STEP)
+        parts |= _within(role, _verl_role(step / role, is_named=step == newest))
     return parts
 
 
-def _verl_role(folder: StoragePath) -> Parts:
-    names = folder.listdir()
+def _verl_role(folder: StoragePath, *, is_named: bool) -> Parts:
+    """Its manifest is written last, and never read. A step that the tracker names needs none."""
+    names = folder.listdir() if folder.is_dir() else []
     if shards := {found.groups() for name in names if (found := _VERL_SHARD.fullmatch(name))}:
         return {f"{kind}{rank}.pt": True for kind, world in shards for rank in range(int(world))}
-    if not {VERL_MANIFEST, "model", "optimizer", "extra"} & {*names}:
+    if not {_VERL_MANIFEST, "model", "optimizer", "extra"} & {*names}:
         return _WHOLE_STEP
-    parts = {VERL_MANIFEST: True}  # It is written last.
+    parts = {} if is_named else {_VERL_MANIFEST: True}
     try:
-        contents = _json(folder / VERL_MANIFEST)["contents"]
+        contents = _json(folder / _VERL_MANIFEST)["contents"]
         places = {name: str(each["path"]) for name, each in dict(contents).items()}  # type: ignore[call-overload]
     except (LookupError, TypeError, ValueError):
         return parts | _WHOLE_STEP
@@ -97,7 +99,7 @@ def nemo_rl(step: StoragePath) -> Parts:
 def swift(step: StoragePath) -> Parts:
     """Each step is a Megatron run of one step, unless it was saved only as safetensors."""
     names = step.listdir()
-    inner = f"iter_{int(step.name.rpartition('-')[2]):07d}"
+    inner = Pointer(int(step.name.rpartition("-")[2])).folder_name
     if inner not in names and trackers.TEXT not in names:
         return _WHOLE_STEP
     settings = _json(step / "args.json")
@@ -113,5 +115,5 @@ def _within(folder: str, parts: Parts) -> Parts:
 
 def _json(file: StoragePath) -> dict[str, object]:
     with suppress(FileNotFoundError, Damage, Unknown):
-        return text.json_object(file.source().read(0, min(file.stat().size, text.MAX_BYTES)))
+        return text.json_object(file.head(text.MAX_BYTES))
     return {}

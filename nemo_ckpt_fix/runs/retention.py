@@ -15,7 +15,7 @@ from .judge import Depth, Verdict
 class Needed(NamedTuple):
     #: Any step from this number on may be a part of what a restart needs, or be in flight.
     since: int
-    #: Older ones: the last that is free of NaN, and those that a tracker names.
+    #: Older ones: those to which NaN may send a run back, and those that a tracker names.
     numbers: set[int]
 
     def includes(self, step: Step) -> bool:
@@ -38,12 +38,14 @@ def needed_for_a_restart(
     run = run.resolve()
     steps = [step for step in frameworks.candidates(run) if step.path.is_dir()]
     whole: list[Step] = []
-    untouched = clean = None
+    untouched = unsuspected = clean = None
     for verdict in choose.verdicts(steps, functools.partial(judge.examine, depth=Depth.SIZES)):
         if is_damaged(verdict.step.path) or verdict.noted or verdict.needed.verdict != "whole":
             continue
         whole.append(verdict.step)
         if not verdict.nan:
+            unsuspected = unsuspected or verdict.step
+        if verdict.nan == "" or _is_unsealed(verdict):
             clean = clean or verdict.step
         if _is_untouched(verdict):
             untouched = untouched or verdict.step
@@ -52,7 +54,12 @@ def needed_for_a_restart(
     # A copy of a run may have touched every step.
     since = min((step.number for step in (*whole[:count], untouched) if step), default=0)
     named = {each.pointer.step for each in trackers.read(run) if each.pointer}
-    return Needed(since, named | ({clean.number} if clean else set()))
+    return Needed(since, named | {step.number for step in (unsuspected, clean) if step})
+
+
+def _is_unsealed(verdict: Verdict) -> bool:
+    """Whether stock has saved it, whose steps are all alike to us: the last will have to do."""
+    return not any(report.seal for report in verdict.checkpoints.values())
 
 
 def _is_untouched(verdict: Verdict) -> bool:

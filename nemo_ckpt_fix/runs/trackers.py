@@ -32,6 +32,11 @@ class Pointer(NamedTuple):
     def __str__(self) -> str:
         return RELEASE if self.release else str(self.step)
 
+    @property
+    def folder_name(self) -> str:
+        """As Megatron-LM and Bridge name the step."""
+        return RELEASE if self.release else f"iter_{self.step:07d}"
+
 
 class Tracker(NamedTuple):
     path: StoragePath
@@ -52,9 +57,9 @@ def read(run: StoragePath) -> list[Tracker]:
     """Read a run's trackers. The one that its framework goes by comes first."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError):
-        found.append(Tracker(run / TEXT, *_parse_text(_read(run / TEXT))))
+        found.append(Tracker(run / TEXT, *_parse_text((run / TEXT).head(_MAX_BYTES))))
     with suppress(FileNotFoundError, NotADirectoryError):
-        state = _parse_state(run, _read(run / STATE))
+        state = _parse_state(run, (run / STATE).head(_MAX_BYTES))
         if state.reader and found and _has_gone_on_without(state, found[0]):
             state = state._replace(reader="")
         # Megatron-LM finds its non-persistent steps by the text alone.
@@ -63,21 +68,12 @@ def read(run: StoragePath) -> list[Tracker]:
     return found
 
 
-def _read(file: StoragePath) -> bytes:
-    source = file.source()
-    return source.read(0, min(source.size, _MAX_BYTES))
-
-
 def _has_gone_on_without(state: Tracker, other: Tracker) -> bool:
     """Whether the run has passed to a framework that keeps no train state."""
     if not (state.pointer and other.pointer) or other.pointer.step <= state.pointer.step:
         return False
-    step = _folder_of(other.path.parent, other.pointer)
+    step = other.path.parent / other.pointer.folder_name
     return step.is_dir() and not (step / TRAIN_STATE).exists()
-
-
-def _folder_of(run: StoragePath, named: Pointer) -> StoragePath:
-    return run / (RELEASE if named.release else f"iter_{named.step:07d}")
 
 
 def disagreement(trackers: list[Tracker]) -> str:
@@ -97,6 +93,10 @@ def pointer(trackers: list[Tracker]) -> Pointer | None:
     return next((each.pointer for each in trackers if each.pointer), None)
 
 
+def is_blank(data: bytes) -> bool:
+    return not data.strip(b"\0 \t\r\n")
+
+
 def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     with suppress(ValueError):
         if (step := int(data.decode())) >= 0:
@@ -105,7 +105,7 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
     found = _EDITED.fullmatch(typed.strip().lower())
     if found is None:
         # Only a blank one is proof of a kill. Other text may mean something to the framework.
-        return None, bool(data.strip(b"\0 \t\r\n"))
+        return None, not is_blank(data)
     if found[1] == RELEASE:
         return Pointer(0, release=True), data.strip() == b"release"
     return Pointer(int(found[1])), False
@@ -128,8 +128,9 @@ def _parse_state(run: StoragePath, data: bytes) -> Tracker:
     of_release = run / RELEASE / TRAIN_STATE
     named = Pointer(numbers["step"], of_release.exists() and of_release.read() == data)
     # Older releases of Bridge have the same fields as megatron-core 0.20.
-    config = _folder_of(run, named) / RUN_CONFIG
-    is_bridges = "do_train" not in numbers or (config.exists() and text.is_by_bridge(_read(config)))
+    config = run / named.folder_name / RUN_CONFIG
+    has_its_config = config.exists() and text.is_by_bridge(config.head(_MAX_BYTES))
+    is_bridges = "do_train" not in numbers or has_its_config
     return Tracker(run / STATE, named, True, "Bridge" if is_bridges else "")
 
 

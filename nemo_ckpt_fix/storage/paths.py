@@ -159,6 +159,11 @@ class StoragePath(ABC):
         source = self.source()
         return source.read(0, source.size)
 
+    def head(self, limit: int) -> bytes:
+        """Read a file that ought to be small, up to that many bytes."""
+        source = self.source()
+        return source.read(0, min(source.size, limit))
+
     def write(self, *parts: Buffer) -> None:
         """Write a whole file, and sync it."""
 

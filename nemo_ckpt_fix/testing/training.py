@@ -34,14 +34,15 @@ class Toy(torch.nn.Module):
     def __init__(self, names: Sequence[str]) -> None:
         super().__init__()
         for name in names:
-            self.register_buffer(name, torch.full((4096,), -1.0))
+            weight = torch.nn.Parameter(torch.full((4096,), -1.0), requires_grad=False)
+            self.register_parameter(name, weight)
         self.config = SimpleNamespace(fp8_param=False, fp4_param=False)
 
     def sharded_state_dict(self, **_: object) -> dict[str, Any]:
         place = 0, dist.get_rank(), dist.get_world_size()
         return {
             name: ShardedTensor.from_rank_offsets(name, data, place)
-            for name, data in self.named_buffers()
+            for name, data in self.named_parameters()
         }
 
 
@@ -69,11 +70,11 @@ class Job:
         self.model, self.optimizer, self.scheduler = Toy(names), None, None
 
     def fill(self, step: int) -> None:
-        for data in self.model.buffers():
+        for data in self.model.parameters():
             data.fill_(step)
 
     def holds(self, step: int) -> bool:
-        return all(data.eq(step).all() for data in self.model.buffers())
+        return all(data.eq(step).all() for data in self.model.parameters())
 
     def save(self, step: int, **options: Any) -> None:
         self.fill(step)

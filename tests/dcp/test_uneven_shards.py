@@ -54,3 +54,42 @@ def test_they_are_used_again_only_while_no_ranks_shapes_change(tmp_path):
     assert run(lambda rank: play(rank, ours)) == [[2, 0, 2, 0, 0]] * 2
     (found,) = run(lambda _: list(map(values_in, ours + stock)), world=1, patched=False)
     assert found == [[list(range(step, step + 6))] * 2 for step in range(5)] * 2
+
+
+def test_they_are_found_afresh_if_upstream_splits_the_same_tensors_otherwise(tmp_path):
+    swiglu = {
+        "swiglu": True,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+    }
+    gated = SimpleNamespace(**vars(CONFIG) | swiglu)
+
+    def play(rank, paths):
+        mesh, model = dtensors.init_device_mesh("cpu", (2,)), torch.nn.Module()
+
+        def shard(rows):
+            return dtensors.DTensor.from_local(
+                rows, mesh, [dtensors.Shard(0)], shape=(6,), stride=(1,)
+            )
+
+        for path, split in zip(paths, (4, 1), strict=True):
+            rows = torch.arange(6.0).split([split, 6 - split])[rank].clone()
+            checkpointing.handle_swiglu_in_state_dict = lambda *_, rows=rows, **__: (
+                {"w": shard(rows)},
+                None,
+            )
+            state = {"model": {"w": shard(torch.zeros(3))}}
+            dcp.save(
+                checkpointing.preprocess_fsdp_dtensor_state_dict(gated, state, model),
+                checkpoint_id=path,
+            )
+
+    def value_in(path):
+        dcp.load(state := {"model": {"w": torch.zeros(6)}}, checkpoint_id=path)
+        return state["model"]["w"].tolist()
+
+    stock, ours = ([side / "0", side / "1"] for side in mcore.folders(tmp_path, "a", "b"))
+    run(lambda rank: play(rank, stock), patched=False)
+    run(lambda rank: play(rank, ours))
+    (found,) = run(lambda _: list(map(value_in, ours + stock)), world=1, patched=False)
+    assert found == [list(range(6))] * 4

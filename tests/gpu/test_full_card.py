@@ -198,6 +198,7 @@ def test_the_look_for_nan(tmp_path, is_full):
         values = [torch.full((5000,), 6e4, dtype=kind, device="cuda") for kind in kinds * 300]
         values[0][:2] = torch.tensor([torch.inf, -torch.inf])
         values[700][4321] = torch.nan
+        values = [torch.nn.Parameter(each, requires_grad=False) for each in values]
         sharded = mcore.ShardedTensor.from_rank_offsets
         return {"model": {f"w{i}": sharded(f"w{i}", each) for i, each in enumerate(values)}}
 

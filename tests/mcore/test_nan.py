@@ -105,17 +105,33 @@ def test_only_parameters_count_and_infinity_does_not(tmp_path):
     assert small_files.seal_in(locate(tmp_path)).nan == ""
 
 
-def test_a_look_that_fails_does_not_fail_the_save(folder):
+@pytest.mark.parametrize("value", [1.0, math.nan])
+def test_nan_in_what_may_be_a_buffer_proves_nothing(tmp_path, value):
     def save(_):
+        data = mcore.ShardedTensor.from_rank_offsets("w", torch.tensor([value]))
+        mcore.save(state := {"model": {"w": data}}, tmp_path)
+        return str(mcore.dc.load(state, str(tmp_path))["model"]["w"].item())
+
+    (outcome,) = launch(save, world=1)
+    assert outcome.value == str(value) and ("holds NaN" in outcome.log) == math.isnan(value)
+    assert small_files.seal_in(locate(tmp_path)).nan == (None if math.isnan(value) else "")
+
+
+def test_a_look_that_fails_on_one_rank_fails_no_save_and_costs_no_good_step(folder, tmp_path):
+    def diverge_on_a_full_gpu(folder):
         def full(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-        job, stack = Job(folder), torch.stack
-        job.load()
-        torch.stack = full
-        job.save(20)
-        torch.stack = stack
-        return job.load()
+        def on_rank(rank):
+            if rank == 1:
+                torch.stack = full
+            diverge(folder, 20, 30)(rank)
 
-    assert run(save) == [20, 20]
-    assert small_files.seal_in(locate(step_folder(folder, 20))).nan is None
+        return on_rank
+
+    stock = shutil.copytree(folder, tmp_path / "stock")
+    values(on_stock(diverge_on_a_full_gpu(stock), hang_after=20))
+    run(diverge_on_a_full_gpu(folder))
+    assert steps_in(stock) == [30] and steps_in(folder) == [10, 30]
+    assert small_files.seal_in(locate(step_folder(folder, 30))).nan is None
+    assert run(lambda _: Job(folder, "--ckpt-step", 10).load()) == [10, 10]

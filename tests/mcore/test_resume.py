@@ -80,7 +80,7 @@ def test_the_run_resumes_from_the_step_before_and_saves_over_the_damage(folder, 
 def test_a_release_is_loaded_whatever_step_it_was_saved_at(folder, step):
     def convert(_):
         job = Job(folder)
-        for data in job.model.buffers():
+        for data in job.model.parameters():
             data.fill_(7)
         checkpointing.save_checkpoint(step, [job.model], None, None, 0, release=True)
 
@@ -244,7 +244,7 @@ def test_nothing_of_the_rejected_checkpoint_survives(folder):
     def resume(_):
         job = Job(folder, *flags, names=("a", "b", "c"))
         job.load()
-        return [data.unique().tolist() for data in job.model.buffers()]
+        return [data.unique().tolist() for data in job.model.parameters()]
 
     assert all("Start the job again" in each.value for each in launch(resume))
     assert run(resume) == [[[10], [10], [-1]]] * 2

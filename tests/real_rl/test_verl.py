@@ -2,6 +2,7 @@
 
 import importlib
 import math
+import os
 import shutil
 from types import SimpleNamespace
 from unittest import mock
@@ -151,6 +152,15 @@ def test_a_step_is_judged_by_what_verl_will_read(folder, harm):
     assert answers(folder) == [str(folder / "global_step_20")] * 2
     assert resume(folder) == 20
     assert resume(folder, patched=False) not in (20, 30)
+
+
+@pytest.mark.parametrize(("harm", "finished"), [(damage.cut_file, 20), (os.unlink, 10)])
+def test_the_step_that_the_tracker_names_needs_no_manifest(folder, harm, finished):
+    for step in (20, 30):
+        harm(folder / f"global_step_{step}/actor/ckpt_contents.json")
+    assert resume(folder) == resume(folder, patched=False) == 30
+    damage.cut_file(folder / "global_step_30/actor" / WEIGHTS)
+    assert resume(folder) == finished
 
 
 def test_damage_that_only_a_load_can_find_is_passed_over_at_the_next_start(folder):

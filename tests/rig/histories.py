@@ -61,7 +61,8 @@ class Saved:
 
 
 def _state(value):
-    return {"model": {"w": mcore.ShardedTensor.from_rank_offsets("w", torch.full((4096,), value))}}
+    weight = torch.nn.Parameter(torch.full((4096,), value), requires_grad=False)
+    return {"model": {"w": mcore.ShardedTensor.from_rank_offsets("w", weight)}}
 
 
 class History:

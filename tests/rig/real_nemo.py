@@ -50,6 +50,7 @@ class Model(pl.LightningModule):
 
     def on_save_checkpoint(self, checkpoint):
         checkpoint["shard"] = self.sharded()
+        checkpoint["state_dict"] = self.state_dict(keep_vars=True)  # As Megatron's modules do.
         checkpoint.pop("callbacks", None)  # Keyed by class, and the same on no two ranks.
 
     def on_load_checkpoint(self, checkpoint):

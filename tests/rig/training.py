@@ -28,16 +28,16 @@ def mark_in(weights, step):
 class Job(_training.Job):
     #: Tells its weights from another job's of the same step. A load takes over the mark.
     mark = 0
-    #: The buffer that is to be saved with a NaN.
+    #: The parameter that is to be saved with a NaN.
     poison = None
 
     def fill(self, step):
         super().fill(step + self.mark * _MARK)
         if self.poison:
-            self.model.get_buffer(self.poison)[7] = torch.nan
+            self.model.get_parameter(self.poison)[7] = torch.nan
 
     def holds(self, step):
-        found = mark_in(torch.cat(list(self.model.buffers())), step)
+        found = mark_in(torch.cat(list(self.model.parameters())), step)
         self.mark = found or 0
         return found is not None
 

@@ -41,4 +41,4 @@ def _checked_step(run: object, resume: Resume) -> str | None:
     if not any((step.path / MODELOPT).is_dir() for step in newest):
         return None
     step = resume.checked_step(str(run), newest[0].pointer)
-    return str(folder / f"iter_{step.step:07d}") if step.step >= 0 and not step.release else None
+    return str(folder / step.folder_name) if step.step >= 0 and not step.release else None

@@ -1,34 +1,45 @@
 """Makes a framework's clean-up spare the steps that a restart may need."""
 
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import wrapt
 
 from ...checkpoint.fallback import known_damage
 from ...log import logger, rank, warn_once
 from ...patching import gates
-from ...runs import frameworks
+from ...runs import frameworks, trackers
 from ...runs.frameworks import Step
 from ...runs.retention import Needed, needed_for_a_restart
 from ...storage.paths import StoragePath
 from ..megatron import calls
 
-#: By run, what its latest clean-up has to keep, or None for every step. Judging the run again
-#: for each step that it deletes would be quadratic.
-_needed: dict[StoragePath, Needed | None] = {}
+
+class _Judged(NamedTuple):
+    #: How many whole steps the clean-up is to leave.
+    leave: int
+    #: It holds for as long as the run's pointer stays here.
+    pointer: trackers.Pointer | None
+    #: None for every step.
+    needed: Needed | None
+
+
+#: By run, for its latest clean-up. Judging it again for each deleted step would be quadratic.
+_judged: dict[StoragePath, _Judged] = {}
 
 
 def gate(module: ModuleType) -> None:
     gates.need(dir(module), "shutil", module.__name__)
 
 
-def _judge(run: StoragePath, count: int) -> Needed | None:
+def _judge(run: StoragePath, leave: int) -> _Judged:
+    pointer = needed = None
     try:
-        return needed_for_a_restart(run, known_damage, count) if run.exists() else None
+        pointer = trackers.pointer(trackers.read(run))
+        needed = needed_for_a_restart(run, known_damage, leave) if run.exists() else None
     except (OSError, MemoryError) as error:
         logger.warning("deleting no step of %r, since it cannot be checked: %s", str(run), error)
-        return None
+    return _Judged(leave, pointer, needed)
 
 
 def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
@@ -36,14 +47,14 @@ def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments
     run = calls.folder_of(given["save_dir"]).resolve()
     if rank() == 0:
-        _needed[run] = _judge(run, given["leave_ckpt_num"])
+        _judged[run] = _judge(run, given["leave_ckpt_num"])
     return wrapped(*args, **kwargs)
 
 
 def remove_old_checkpoints(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     """Wrap NeMo-RL's clean-up. It keeps the highest step, which may be the damaged one."""
     run = calls.folder_of(manager.checkpoint_dir).resolve()
-    _needed[run] = _judge(run, 1)
+    _judged[run] = _judge(run, 1)
     return wrapped(*args, **kwargs)
 
 
@@ -59,10 +70,11 @@ def is_spared(path: object) -> bool:
 
 def _is_needed(step: Step) -> bool:
     run = step.path.parent
-    judged = dict(_needed)  # Clean-up may run on a thread.
-    needed = judged[run] if run in judged else _judge(run, 1)
     try:
-        return needed is None or needed.includes(step)
+        judged = _judged.get(run) or _judge(run, 1)
+        if judged.pointer != trackers.pointer(trackers.read(run)):
+            judged = _judged[run] = _judge(run, judged.leave)
+        return judged.needed is None or judged.needed.includes(step)
     except OSError:
         return True
 

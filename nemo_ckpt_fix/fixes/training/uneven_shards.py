@@ -4,24 +4,29 @@ They follow from the ranks' shapes, so an earlier save's serve while no rank's s
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 from ...distributed import memo
 from ...distributed.lockstep import LockStep
-from ...errors import CheckpointError
 from ...patching import gates
 from ..megatron import calls
 
+#: For each call in turn, its tensor's layout and upstream's answer.
+_Answers = list[tuple[object, object]]
 
-class _Chunks(NamedTuple):
-    #: For each call in turn, its tensor's layout and upstream's answer.
-    found: list[tuple[object, object]]
-    #: The same of an earlier save, if they are to be used again.
+
+@dataclass
+class _Chunks:
+    #: An earlier save's, if they are to be used again.
     earlier: Iterator[tuple[object, object]] | None
+    found: _Answers = field(default_factory=list)
+    has_diverged: bool = False
 
 
 _chunks: ContextVar[_Chunks | None] = ContextVar("chunks", default=None)
@@ -49,27 +54,37 @@ def preprocess(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     step = LockStep("comparing the shards with an earlier save's", error=calls.own_errors())
     entry = step.run(lambda attempt: memo.recall(attempt, attempt.root, "chunks", signature))
     earlier, entry.value = entry.value, None
-    token = _chunks.set(chunks := _Chunks([], None if earlier is None else iter(earlier)))
-    try:
-        result = wrapped(*args, **kwargs)
-    finally:
-        _chunks.reset(token)
+    result, chunks = _run(lambda: wrapped(*args, **kwargs), earlier)
+    if earlier is not None:
+        has_diverged = chunks.has_diverged or len(chunks.found) != len(earlier)
+        if step.run(lambda attempt: attempt.round("diverged", has_diverged, max)):
+            result, chunks = _run(lambda: wrapped(*args, **kwargs), None)
     entry.value = chunks.found
     return result
+
+
+def _run(call: Callable[[], Any], earlier: _Answers | None) -> tuple[Any, _Chunks]:
+    chunks = _Chunks(None if earlier is None else iter(earlier))
+    token = _chunks.set(chunks)
+    try:
+        return call(), chunks
+    finally:
+        _chunks.reset(token)
 
 
 def chunk_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     if (chunks := _chunks.get()) is None:
         return wrapped(*args, **kwargs)
-    layout = _layout(gates.first_argument(wrapped, args, kwargs))
+    tensor = gates.first_argument(wrapped, args, kwargs)
+    layout = _layout(tensor)
     if chunks.earlier is None:
         chunk = wrapped(*args, **kwargs)
     else:
         then, chunk = next(chunks.earlier, (None, None))
         if then != layout:
-            raise CheckpointError(
-                "Megatron-FSDP has split the same tensors in another way than at an earlier save."
-                " Set NEMO_CKPT_FIX_DISABLE=plan_reuse"
-            )
+            # Its peers would not join a collective now, so any answer must do until all start over.
+            chunks.has_diverged = True
+            sizes = tensor._local_tensor.shape
+            chunk = ChunkStorageMetadata(type(sizes)([0] * len(sizes)), sizes)
     chunks.found.append((layout, chunk))
     return copy.copy(chunk)
