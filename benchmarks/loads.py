@@ -7,9 +7,12 @@ pip install safetensors fastsafetensors runai-model-streamer
 import importlib.util
 import json
 import os
+import shutil
 import statistics
 import sys
 import tempfile
+import zlib
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -19,7 +22,7 @@ import torch
 import torch.distributed as dist
 from measure import DEVICE, medians, scratch, sharded, timed
 
-from nemo_ckpt_fix.format.crc import crc32
+from nemo_ckpt_fix.format import crc
 from nemo_ckpt_fix.storage.verify import verify
 from nemo_ckpt_fix.testing import shims
 from nemo_ckpt_fix.testing.ranks import Job
@@ -32,6 +35,7 @@ if not measure.GPU:
 import phases  # noqa: E402
 
 FILES = 8
+WITHOUT_FAST = "patched, without zlib-ng"
 
 
 def by_megatron(folder, into, shape):
@@ -93,7 +97,7 @@ PEERS = {
 }  # fmt: skip
 #: These read our files, and fill no tensor.
 READERS = {
-    "raw reads": by_raw_reads, "raw reads with CRC": partial(by_raw_reads, check=crc32),
+    "raw reads": by_raw_reads, "raw reads with CRC": partial(by_raw_reads, check=crc.crc32),
     "verify": by_verify,
 }  # fmt: skip
 
@@ -131,6 +135,8 @@ def time_once(name, folder, shape, into, sums):
 
 
 def contend(name, folder, shape, scale, options, rank):
+    if name == WITHOUT_FAST:
+        crc.crc32 = zlib.crc32
     into, found = measure.tensors(shape, scale), {}
     once = partial(time_once, name, folder, shape, into, sum_each(into))
     with measure.memory_peaks(found, "load"):
@@ -151,17 +157,18 @@ def from_a_cold_disk(names, repeats, folder, scale, rank):
 
 def on_four_ranks(folder, shape, options, rank):
     """All at once, as users run them. The slowest rank's times."""
-    values, found = measure.tensors(shape, options["scale"] / 4), {}
-    for _ in range(2):  # The first also starts stock's helper.
+    values, times = measure.tensors(shape, options["scale"] / 4), defaultdict(list)
+    for _ in range(4):
         path = [tempfile.mkdtemp(dir=folder)]
         dist.broadcast_object_list(path)
         for name, call in (("save_s", dc.save), ("load_s", dc.load)):
-            state = sharded(values, shape)
+            once = partial(call, sharded(values, shape), path[0])
             dist.barrier()
-            found[name] = timed(
-                lambda call=call, state=state, to=path[0]: (call(state, to), dist.barrier())
-            )
-    return found
+            times[name].append(timed(lambda once=once: (once(), dist.barrier())))
+        if rank == 0:
+            shutil.rmtree(path[0])
+    # The first also starts stock's helper.
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
 
 
 def on_ranks(function, *arguments, patched=True, world=1):
@@ -190,9 +197,10 @@ def from_memory(options):
         with scratch(options["tmpfs"]) as folder:
             own = peers if shape != "stacked" else []
             size = on_ranks(write, folder, shape, scale, own)
-            for name in ("patched", "stock", *own, "raw reads", "raw reads with CRC"):
+            ours = ["patched", *[WITHOUT_FAST] * (crc.LIBRARY != "zlib")]
+            for name in (*ours, "stock", *own, "raw reads", "raw reads with CRC"):
                 arguments = name, folder, shape, scale, options
-                found[name] = size | on_ranks(contend, *arguments, patched=name == "patched")
+                found[name] = size | on_ranks(contend, *arguments, patched=name in ours)
         for name in ("patched", "stock"):
             with scratch(options["tmpfs"]) as folder:
                 four = on_ranks(

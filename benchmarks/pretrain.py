@@ -24,7 +24,7 @@ TREE = os.environ.get("MEGATRON_LM")
 SAVES = 3
 MODEL = """
     --hidden-size 2048 --num-attention-heads 16 --seq-length 1024 --max-position-embeddings 1024
-    --micro-batch-size 4 --global-batch-size 8 --lr 1e-5 --bf16 --use-distributed-optimizer
+    --micro-batch-size 8 --global-batch-size 8 --lr 1e-5 --bf16 --use-distributed-optimizer
     --log-interval 1 --eval-iters 0 --eval-interval 1000 --num-workers 0 --mock-data
     --vocab-size 8191 --tokenizer-type NullTokenizer --transformer-impl local --no-one-logger
     --no-persist-layer-norm --no-gradient-accumulation-fusion --no-masked-softmax-fusion
@@ -89,7 +89,8 @@ def contend(name, options, patched):
     found["parameters"] = _number(r"parameters on .*: (\d+)", log)
     if patched:
         found["bytes"] = _number(r"saved .* bytes=(\d+)", log)
-        found["pause_s"] = _number(r"pause=([\d.]+)s", log)
+        pauses = re.findall(r"saved .* pause=([\d.]+)s", log)
+        found["pause_s"] = statistics.median(map(float, pauses[1:]))
     return found
 
 

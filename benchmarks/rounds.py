@@ -14,7 +14,7 @@ from nemo_ckpt_fix.testing import shims
 from nemo_ckpt_fix.testing.ranks import Job
 
 dc = shims.import_megatron()
-UPSTREAMS = ("barrier", "all_reduce", "broadcast", "gather", "all_gather", "scatter")
+UPSTREAMS = ("barrier", "drafted", "all_reduce", "broadcast", "gather", "all_gather", "scatter")
 
 
 def count(folder, rank):

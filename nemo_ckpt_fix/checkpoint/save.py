@@ -9,6 +9,7 @@
                all ranks   "writing"     polled until every job has ended, or one has failed
                all ranks   "written"     every data file is on storage
     index      leader      upstream's    drafts the index and the marker
+               all ranks   "drafted"     in place of Megatron's barrier: that was its last file
     seal       all ranks   "files"       sizes and CRCs, to the leader (sealing.py)
                all ranks   "tally"       bytes written, any NaN, and whether anything was saved
     commit     leader                    switches the small files (storage/commit.py)
@@ -98,7 +99,8 @@ class Save:
                 for callback in transaction.once_planned:
                     callback()
                 if self.request.blocking or result is None:
-                    self._commit(attempt)
+                    if transaction.state is not State.COMMITTED:
+                        self._commit(attempt)
                 else:
                     _announce(transaction.job, attempt)
                     transaction.advance_to(State.WRITING)
@@ -189,6 +191,15 @@ class Save:
                 self._commit(attempt)
 
         self._in_lock_step(body)
+
+    def commit_if(self, is_all_drafted: bool, attempt: Attempt) -> None:
+        """Commit from within upstream's call, if the leader says so. A collective.
+
+        Another tool may stand between us and upstream, and go on to use the checkpoint.
+        """
+        if attempt.round("drafted", is_all_drafted, max):
+            self._commit(attempt)
+            self.transaction.barrier, attempt.retry = None, False
 
     def _commit(self, attempt: Attempt) -> None:
         transaction, job = self.transaction, self.transaction.job

@@ -84,9 +84,10 @@ def current() -> "Transaction | None":
 def writing_to(folder: StoragePath) -> "Transaction | None":
     """Return the current transaction, if that is where it writes."""
     found = current()
-    if found and (folder == found.request.folder or folder.resolve() == found.destination):
-        return found
-    return None
+    if found is None or found.state is State.COMMITTED:
+        return None
+    is_there = folder == found.request.folder or folder.resolve() == found.destination
+    return found if is_there else None
 
 
 class Transaction:
@@ -114,6 +115,8 @@ class Transaction:
         self.once_planned: list[Callable[[], object]] = []
         #: Called on the leader with the data files' names, once the small files are staged.
         self.once_sealed: Callable[[list[str]], object] | None = None
+        #: Takes the place of the barrier with which Megatron follows each of its last files.
+        self.barrier: Callable[[], object] | None = None
         #: The caller is inside this save, so a later one can only have interrupted it.
         self.is_running = False
         self.number = next(_numbers)

@@ -159,7 +159,7 @@ PATCHES = (
     Patch(SAVE, "nemo.lightning.io.pl", f"{_TRAINING}.nemo_io", None, {
         "MegatronCheckpointIO.save_checkpoint?": "save_checkpoint",
     }),
-    _host_torch(SAVE, f"{_MCORE}.serialization", "SaveByStream"),
+    _host_torch(SAVE, f"{_MCORE}.serialization", "CommitAtBarrier"),
     _host_torch(SAVE, f"{_MCORE}.strategies.common", "SaveByStream"),
     Patch(DCP, _TORCH, f"{_DCP}.save", "gate", {
         "state_dict_saver._save_state_dict": "save_state_dict",

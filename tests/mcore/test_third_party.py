@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import itertools
 import resource
+import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -159,3 +161,32 @@ def test_its_reading_function_runs_and_the_load_is_checked(whole_and_damaged, ch
     outcomes = launch(load, settings={"strict": 1})
     assert values(outcomes) == [(1, True, file, "w1")] * 2
     assert "checked=all" in outcomes[0].log
+
+
+@modes
+def test_a_tool_that_wrapped_save_before_us_finds_the_checkpoint_when_it_ends(tmp_path, mode):
+    def save_with_backups(rank, path, patched):
+        theirs = mcore.dc.save
+
+        @functools.wraps(theirs)
+        def save_and_back_up(*args, **kwargs):
+            def back_up():
+                if rank == 0:
+                    shutil.copytree(path, path.with_suffix(f".{next(numbers)}"))
+
+            request = theirs(*args, **kwargs)
+            request.add_finalize_fn(back_up) if request else back_up()
+            return request
+
+        mcore.dc.save, numbers = save_and_back_up, itertools.count(1)
+        if patched:
+            nemo_ckpt_fix.install()
+        for step in (1, 2) if patched else (1,):
+            # Without a GPU, nvidia-resiliency-ext's own worker cannot start.
+            save(state(step), path, mode if patched or mode != "nvrx" else "sync")
+
+    stock, ours = folders(tmp_path, "stock", "ours")
+    values(on_stock(lambda rank: save_with_backups(rank, stock, False), hang_after=20))
+    run(lambda rank: save_with_backups(rank, ours, True), patched=False)
+    backups = [tmp_path / name for name in ("stock.1", "ours.1", "ours.2")]
+    assert run(lambda _: [*map(loaded_step, backups)], patched=False) == [[1, 1, 2]] * 2

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import wrapt
 
+from ...checkpoint import transaction
 from ...distributed.attempt import current
 from ...distributed.failures import os_error_behind
 from ...errors import GateError
@@ -53,3 +54,19 @@ class SaveByStream(wrapt.ObjectProxy):  # type: ignore[misc]
                 self.__wrapped__.save(value, stream, *args, **kwargs)
         except (RuntimeError, OSError) as error:
             raise name_file(os_error_behind(error) or error, path) from None
+
+
+class _Barrier(wrapt.ObjectProxy):  # type: ignore[misc]
+    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+        saving = transaction.current()
+        if saving is None or saving.barrier is None or args or kwargs:
+            return self.__wrapped__.barrier(*args, **kwargs)
+        return saving.barrier()
+
+
+class CommitAtBarrier(SaveByStream):
+    """For the module of save(), whose last act is a barrier."""
+
+    @property
+    def distributed(self) -> Any:
+        return _Barrier(self.__wrapped__.distributed)

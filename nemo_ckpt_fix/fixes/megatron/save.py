@@ -44,7 +44,12 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         return wrapped(*args, **kwargs)
 
     def upstream(transaction: Transaction, attempt: Attempt) -> Any:
+        def barrier() -> None:
+            has_manifest = bool(transaction.once_sealed) or not given.get("verify_integrity")
+            whole.commit_if(MARKER in transaction.drafts and has_manifest, attempt)
+
         attempt.shares_objects = True
+        transaction.barrier = barrier if transaction.request.blocking else None
         transaction.entry_points.append(wrapped)
         transaction.has_third_party = gates.is_changed(wrapped) or any(
             gates.changed(layer, "save", "async_save") for layer in layers
@@ -58,7 +63,7 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
             return wrapped(*call.args, **call.kwargs)
         finally:
             # Freed now, the copy is not there for the cycle collector to walk when it resumes.
-            call.arguments["sharded_state_dict"] = None
+            call.arguments["sharded_state_dict"] = transaction.barrier = None
 
     hint = next(filter(None, (getattr(layer, "separation_hint", None) for layer in layers)), "")
     whole = Save(
@@ -72,9 +77,17 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     )
     request = whole.run(upstream)
     if not whole.request.blocking and request is not None:
-        # The request's first finalizer, so that the caller's own run after the commit.
-        request.finalize_fns[:] = [functools.partial(whole.finalize, list(request.finalize_fns))]
+        # The request's first finalizer, so that any of another tool's run after the commit.
+        count = _count_upstreams(request.finalize_fns, gates.innermost(wrapped).__module__)
+        finalize = functools.partial(whole.finalize, request.finalize_fns[:count])
+        request.finalize_fns[:count] = [finalize]
     return request
+
+
+def _count_upstreams(finalizers: list[Any], module: str) -> int:
+    """Count those up to the last that save() itself has added. All, if none is recognized."""
+    own = [n for n, each in enumerate(finalizers, 1) if getattr(each, "__module__", "") == module]
+    return max(own, default=len(finalizers))
 
 
 def next_entry(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
