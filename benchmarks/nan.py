@@ -9,13 +9,15 @@ from loads import on_ranks
 from measure import medians, sharded, timed
 
 from nemo_ckpt_fix.checkpoint import nan
+from nemo_ckpt_fix.checkpoint.calls import collector_paused
 
 
 def contend(shape, options, rank):
     values = {k: torch.nn.Parameter(v) for k, v in measure.tensors(shape, options["scale"]).items()}
     state = {"model": sharded(values, shape)}
     assert nan.find(state).proved == ""
-    found = medians(lambda: {"look_ms": 1000 * timed(lambda: nan.find(state))}, options)
+    with collector_paused():  # As it is during a save.
+        found = medians(lambda: {"look_ms": 1000 * timed(lambda: nan.find(state))}, options)
     values["t1"].data.view(-1)[-1] = torch.nan
     assert nan.find(state).proved == "t1"
     return found | {"tensors": len(values)}

@@ -36,7 +36,7 @@ from ..storage.paths import StoragePath, with_retries
 from ..transfer import gpu
 from ..transfer.job import Job, Written
 from . import nan
-from .calls import recording_failure
+from .calls import collector_paused, recording_failure
 from .save import all_ended
 
 T = TypeVar("T")
@@ -115,6 +115,7 @@ class LocalSave:
         size = sum(file.size for file in self._job.result().files or ())
         self._bytes = attempt.round("written", size, operator.add)
 
+    @collector_paused()
     def _in_lock_step(self, body: Callable[[Attempt], T], subgroups: Sequence[Any] = ()) -> T:
         began, path = time.monotonic(), str(self._folder)
         step = LockStep(f"saving {path!r}", subgroups=subgroups, error=self._error, path=path)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -41,10 +41,10 @@ class Finding(NamedTuple):
 def find(state: object) -> Finding:
     """Search this rank's share of the model."""
     try:
-        leaves = list(_model(state))
+        leaves = _model(state)
         parameters = [leaf for leaf in leaves if leaf[2]]
         with torch.no_grad():
-            found = [_first_with_nan(*group) for group in _grouped(parameters or leaves)]
+            found = [_first_with_nan(group) for group in _grouped(parameters or leaves)]
     except Exception as error:  # Such as a full GPU. The save does not depend on this.
         logger.debug("rank %d: not looking for NaN: %r", rank(), error)
         return Finding(is_in_doubt=True)
@@ -55,43 +55,50 @@ def find(state: object) -> Finding:
     return Finding(name, has_searched=bool(found))
 
 
-def _model(state: object) -> Iterator[_Leaf]:
+def _model(state: object) -> list[_Leaf]:
+    leaves: list[_Leaf] = []
     for key, value in state.items() if isinstance(state, Mapping) else ():
         if _MODEL.fullmatch(str(key)):
-            yield from _leaves(value, str(key))
+            _collect(value, str(key), leaves)
+    return leaves
 
 
-def _grouped(leaves: list[_Leaf]) -> list[tuple[list[str], list[torch.Tensor]]]:
-    """Group them by device and dtype, as the kernels that take many tensors need it."""
-    groups: dict[object, tuple[list[str], list[torch.Tensor]]] = defaultdict(lambda: ([], []))
-    for name, tensor, _ in leaves:
-        is_dense = type(tensor) in _PLAIN and tensor.layout is torch.strided and not tensor.is_meta
-        if is_dense and tensor.dtype in _DTYPES and tensor.numel():
-            names, tensors = groups[tensor.device, tensor.dtype]
-            names.append(name)
-            tensors.append(tensor)
-    return list(groups.values())
-
-
-def _leaves(node: object, name: str) -> Iterator[_Leaf]:
+def _collect(node: object, name: str, leaves: list[_Leaf]) -> None:
     if hasattr(node, "replica_id"):  # One of Megatron's sharded objects.
         name, node = getattr(node, "key", name), getattr(node, "data", None)
-    if isinstance(node, torch.Tensor):
+    if type(node) is torch.nn.Parameter:
+        leaves.append((name, node, True))
+    elif isinstance(node, torch.Tensor):
         local = getattr(node, "_local_tensor", node)  # Only parameters are DTensors.
-        yield name, local, local is not node or isinstance(node, torch.nn.Parameter)
+        leaves.append((name, local, local is not node or isinstance(node, torch.nn.Parameter)))
     elif isinstance(node, Mapping):
         for key, value in node.items():
-            yield from _leaves(value, f"{name}.{key}")
+            _collect(value, f"{name}.{key}", leaves)
     elif isinstance(node, list):
         for number, value in enumerate(node):
-            yield from _leaves(value, f"{name}.{number}")
+            _collect(value, f"{name}.{number}", leaves)
 
 
-def _first_with_nan(names: list[str], tensors: list[torch.Tensor]) -> str:
+def _grouped(leaves: list[_Leaf]) -> list[list[_Leaf]]:
+    """Group them by device and dtype, as the kernels that take many tensors need it."""
+    groups: dict[tuple[torch.device, torch.dtype], list[_Leaf]] = defaultdict(list)
+    for leaf in leaves:
+        tensor = leaf[1]
+        if type(tensor) in _PLAIN and tensor.layout is torch.strided and tensor.numel():
+            groups[tensor.device, tensor.dtype].append(leaf)
+    return [
+        group
+        for (device, dtype), group in groups.items()
+        if device.type != "meta" and dtype in _DTYPES
+    ]
+
+
+def _first_with_nan(leaves: list[_Leaf]) -> str:
+    names, tensors, _ = zip(*leaves, strict=True)
     if tensors[0].is_cuda:
         # A sum of magnitudes is NaN only if one of them is: infinities add up to infinity.
         results = torch._foreach_norm(tensors, 1)
     else:
         results = tuple(tensor.max() for tensor in tensors)
     flags = torch.stack(results).cpu().isnan().tolist()
-    return names[flags.index(True)] if any(flags) else ""
+    return str(names[flags.index(True)]) if any(flags) else ""
