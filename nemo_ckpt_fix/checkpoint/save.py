@@ -199,7 +199,7 @@ class Save:
         """
         if attempt.round("drafted", is_all_drafted, max):
             self._commit(attempt)
-            self.transaction.barrier, attempt.retry = None, False
+            self.transaction.barrier = None
 
     def _commit(self, attempt: Attempt) -> None:
         transaction, job = self.transaction, self.transaction.job
