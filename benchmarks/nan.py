@@ -18,8 +18,8 @@ def contend(shape, options, rank):
     assert nan.find(state).proved == ""
     with collector_paused():  # As it is during a save.
         found = medians(lambda: {"look_ms": 1000 * timed(lambda: nan.find(state))}, options)
-    values["t1"].data.view(-1)[-1] = torch.nan
-    assert nan.find(state).proved == "t1"
+    values["t0"].data.view(-1)[-1] = torch.nan
+    assert nan.find(state).proved == "t0"
     return found | {"tensors": len(values)}
 
 

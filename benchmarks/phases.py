@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from nemo_ckpt_fix.checkpoint import save
+from nemo_ckpt_fix.checkpoint import local_save, nan, save
 from nemo_ckpt_fix.dcp import writer
 from nemo_ckpt_fix.fixes.megatron import calls
 from nemo_ckpt_fix.transfer.reader import Reader
@@ -13,9 +13,9 @@ from nemo_ckpt_fix.transfer.writer import WriteJob
 
 #: Our parts of a save. None of them calls another, and the rest of the time is upstream's.
 OURS = {
-    "prepare": [(calls, "fresh_copy"), (writer, "make_job")],
-    "snapshot": [(WriteJob, "snapshot")],
-    "write": [(WriteJob, "start"), (save, "confirm")],
+    "prepare": [(nan, "find"), (calls, "fresh_copy"), (writer, "resolve"), (writer, "make_job")],
+    "snapshot": [(WriteJob, "snapshot"), (local_save.LocalSave, "snapshot")],
+    "write": [(WriteJob, "start"), (save, "confirm"), (writer, "results")],
     "commit": [(save.Save, "_begin"), (save.Save, "_commit")],
 }
 

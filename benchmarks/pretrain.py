@@ -54,8 +54,9 @@ def train(name, folder, interval, scale, patched):
     path = [ROOT / "patches"] * patched + [folder, TREE, os.environ["PYTHONPATH"]]
     with socket.create_server(("127.0.0.1", 0)) as free:
         own = {"MASTER_PORT": str(free.getsockname()[1]), "PYTHONPATH": ":".join(map(str, path))}
+    scripts = [ROOT / "benchmarks/clocked.py"] * patched + [f"{TREE}/pretrain_gpt.py"]
     job = subprocess.Popen(
-        [sys.executable, f"{TREE}/pretrain_gpt.py", *MODEL.split(), *flags], cwd=folder, text=True,
+        [sys.executable, *scripts, *MODEL.split(), *flags], cwd=folder, text=True,
         env=os.environ | VARIABLES | own, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
         start_new_session=True,
     )  # fmt: skip
@@ -91,6 +92,8 @@ def contend(name, options, patched):
         found["bytes"] = _number(r"saved .* bytes=(\d+)", log)
         pauses = re.findall(r"saved .* pause=([\d.]+)s", log)
         found["pause_s"] = statistics.median(map(float, pauses[1:]))
+        spent = [json.loads(each) for each in re.findall(r"SPENT (\{.*\})", log)[1:]]
+        found["ours_s"] = statistics.median(sum(each.values()) for each in spent)
     return found
 
 

@@ -84,14 +84,15 @@ def _loads(shape, found):
 
 def _pretrain(found):
     header = ["Seconds that a save adds", "GB", "Step", "Stock: first", "later", "Patched: first"]
-    header += ["later", "of that, at once", "in the library's calls", "Bare copy"]
+    header += ["later", "of that, at once", "in patched calls", "in our code", "Bare copy"]
     header += ["Later over that", "Share of a minute"]
     rows = []
     for name, sides in found.items():
         stock, ours = sides.get("stock", {}), sides["patched"]
         rows.append([
             name, ours["bytes"] / 1e9, ours["step_s"], stock.get("first_s"), stock.get("later_s"),
-            ours["first_s"], ours["later_s"], ours["stall_s"], ours["pause_s"], ours["copy_s"],
+            ours["first_s"], ours["later_s"], ours["stall_s"], ours["pause_s"], ours["ours_s"],
+            ours["copy_s"],
             ours["later_s"] / ours["copy_s"], f"{ours['later_s'] / 60:.2%}",
         ])  # fmt: skip
     return _table(header, rows)

@@ -13,6 +13,8 @@ from ..log import logger, rank, warn_once
 _MODEL = re.compile(r"model\d*|(sharded_)?state_dict")
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+#: A batch of float32 takes at most 16 MiB.
+_SHORT, _BATCH = 16384, 256
 
 #: A tensor's name, its data, and whether it is known to be a parameter.
 _Leaf = tuple[str, torch.Tensor, bool]
@@ -94,11 +96,26 @@ def _grouped(leaves: list[_Leaf]) -> list[list[_Leaf]]:
 
 
 def _first_with_nan(leaves: list[_Leaf]) -> str:
-    names, tensors, _ = zip(*leaves, strict=True)
+    tensors = [tensor for _, tensor, _ in leaves]
+    if not any(_hold_nan(_fewer(tensors))):
+        return ""
+    return leaves[_hold_nan(tensors).index(True)][0]
+
+
+def _fewer(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Reduce short vectors in batches. They are most of a model's tensors, and each costs time."""
+    short: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
+    for tensor in tensors:
+        (short if tensor.ndim == 1 and tensor.numel() <= _SHORT else others).append(tensor)
+    batches = (short[start : start + _BATCH] for start in range(0, len(short), _BATCH))
+    return others + [torch.cat(batch).max() for batch in batches]
+
+
+def _hold_nan(tensors: list[torch.Tensor]) -> list[bool]:
     if tensors[0].is_cuda:
         # A sum of magnitudes is NaN only if one of them is: infinities add up to infinity.
         results = torch._foreach_norm(tensors, 1)
     else:
         results = tuple(tensor.max() for tensor in tensors)
-    flags = torch.stack(results).cpu().isnan().tolist()
-    return str(names[flags.index(True)]) if any(flags) else ""
+    return torch.stack(results).cpu().isnan().tolist()

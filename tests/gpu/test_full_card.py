@@ -191,11 +191,11 @@ def test_large_records_into_strided_and_converted_targets(tmp_path, fill):
     assert "wrong CRC" in launch(load, world=1, backend="nccl")[0].value
 
 
-@pytest.mark.parametrize("is_full", [False, True])
-def test_the_look_for_nan(tmp_path, is_full):
+@pytest.mark.parametrize(("is_full", "size"), [(False, 5000), (False, 20000), (True, 5000)])
+def test_the_look_for_nan(tmp_path, is_full, size):
     def model():
         kinds = torch.float32, torch.bfloat16, torch.float16
-        values = [torch.full((5000,), 6e4, dtype=kind, device="cuda") for kind in kinds * 300]
+        values = [torch.full((size,), 6e4, dtype=kind, device="cuda") for kind in kinds * 300]
         values[0][:2] = torch.tensor([torch.inf, -torch.inf])
         values[700][4321] = torch.nan
         values = [torch.nn.Parameter(each, requires_grad=False) for each in values]
