@@ -166,8 +166,8 @@ def chart(results, path):
     figure, (saves, loads) = plt.subplots(2, 2, figsize=(11, 5.5), layout="constrained")
     for save, load, shape in zip(saves, loads, SHAPES, strict=False):
         title = _title(results, shape)
-        _bars(save, _contenders(results, shape), "tmpfs_s", f"Sync save, GB/s: {title}")
-        _bars(load, results.get("loads", {}).get(shape, {}), "load_s", f"Load, GB/s: {title}")
+        _bars(save, _contenders(results, shape), "tmpfs_s", f"Sync save, GB/s\n{title}")
+        _bars(load, results.get("loads", {}).get(shape, {}), "load_s", f"Load, GB/s\n{title}")
     figure.savefig(path, dpi=100)
 
 
