@@ -184,6 +184,9 @@ def _targets(
         owner: object = module
         for part in path:
             owner = getattr(owner, part, None)
+            # An earlier patch may have put a proxy there, whose own dict has no such name.
+            while isinstance(owner, wrapt.ObjectProxy):
+                owner = owner.__wrapped__
         if hasattr(owner, name) or (owner is module and hasattr(builtins, name)):
             yield owner, name, getattr(adapter, wrapper)
         elif not target.endswith("?"):
