@@ -134,4 +134,5 @@ def test_a_look_that_fails_on_one_rank_fails_no_save_and_costs_no_good_step(fold
     run(diverge_on_a_full_gpu(folder))
     assert steps_in(stock) == [30] and steps_in(folder) == [10, 30]
     assert small_files.seal_in(locate(step_folder(folder, 30))).nan is None
+    assert run(lambda _: Job(folder).load()) == [30, "wrong"]  # Doubt is no reason to fall back.
     assert run(lambda _: Job(folder, "--ckpt-step", 10).load()) == [10, 10]

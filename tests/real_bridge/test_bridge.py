@@ -55,7 +55,8 @@ def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("saved")
     outcomes = start(path, 10, after_step=kill)
     # Over NCCL, the first to die may leave the other in that barrier.
-    assert "died" in kinds(outcomes), outcomes[0].log[-4000:]
+    endings = [["died", "died"], *[["died", "hung"]] * ON_GPU]
+    assert sorted(kinds(outcomes)) in endings, outcomes[0].log[-4000:]
     assert steps_in(path) == [2, 4, 6]
     return path
 
