@@ -13,7 +13,6 @@ from ..runs.judge import Depth
 from ..storage import locate
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report
-from ..storage.verify import verify
 
 
 def path_of(given: str) -> StoragePath:
@@ -95,6 +94,6 @@ class _Progress:
 
 def _check(path: StoragePath, depth: Depth) -> Report:
     progress = _Progress(path)
-    report = verify(path, quick=depth < Depth.DATA, progress=progress)
+    report = judge.check_checkpoint(path, depth, progress)
     progress.clear()
     return report

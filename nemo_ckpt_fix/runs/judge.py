@@ -53,9 +53,12 @@ class Verdict:
         return self.noted or self.needed.damage
 
 
-def check_checkpoint(folder: StoragePath, depth: Depth) -> Report:
-    """Check it as far as a job does. The commands, which read more, bring their own check."""
-    if depth >= Depth.SIZES:
+def check_checkpoint(
+    folder: StoragePath, depth: Depth, progress: verify.OnProgress = lambda *_: None
+) -> Report:
+    if depth >= Depth.HEADERS:
+        return verify.verify(folder, quick=depth < Depth.DATA, progress=progress)
+    if depth is Depth.SIZES:
         return verify.check_sizes(folder)[0]
     return check_twice(folder, _check_marker)
 
