@@ -1,6 +1,7 @@
 """Which steps a framework's clean-up must not delete. Storage's errors are raised."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -37,29 +38,34 @@ def needed_for_a_restart(
     """
     run = run.resolve()
     steps = [step for step in frameworks.candidates(run) if step.path.is_dir()]
-    whole: list[Step] = []
-    untouched = unsuspected = clean = None
+    whole: list[Verdict] = []
+    untouched = clean = None
     for verdict in choose.verdicts(steps, functools.partial(judge.examine, depth=Depth.SIZES)):
         if is_damaged(verdict.step.path) or verdict.noted or verdict.needed.verdict != "whole":
             continue
-        whole.append(verdict.step)
-        if not verdict.nan:
-            unsuspected = unsuspected or verdict.step
-        if verdict.nan == "" or _is_unsealed(verdict):
-            clean = clean or verdict.step
+        whole.append(verdict)
+        if verdict.nan == "":
+            clean = clean or verdict
         if _is_untouched(verdict):
-            untouched = untouched or verdict.step
+            untouched = untouched or verdict
         if untouched and clean and len(whole) >= count:
             break
     # A copy of a run may have touched every step.
-    since = min((step.number for step in (*whole[:count], untouched) if step), default=0)
+    since = min((each.step.number for each in (*whole[:count], untouched) if each), default=0)
     named = {each.pointer.step for each in trackers.read(run) if each.pointer}
-    return Needed(since, named | {step.number for step in (unsuspected, clean) if step})
+    return Needed(since, named | {each.step.number for each in _kept_for_nan(whole)})
 
 
-def _is_unsealed(verdict: Verdict) -> bool:
-    """Whether stock has saved it, whose steps are all alike to us: the last will have to do."""
-    return not any(report.seal for report in verdict.checkpoints.values())
+def _kept_for_nan(whole: list[Verdict]) -> list[Verdict]:
+    """Return the steps that may be the last good one. `whole` has the newest first."""
+    doubtful = list(itertools.takewhile(lambda each: each.nan != "", whole))
+    clean = whole[len(doubtful) : len(doubtful) + 1]
+    with_nan = [place for place, each in enumerate(doubtful) if each.nan]
+    if not with_nan:
+        return clean + doubtful[:1]
+    # Where nobody could look, as in stock's steps, any before the first NaN may be the last good
+    # one. A step with NaN stays too, to tell the next clean-up so.
+    return [*clean, *doubtful[with_nan[-1] + 1 :], doubtful[with_nan[0]]]
 
 
 def _is_untouched(verdict: Verdict) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 
 import pytest
 import torch
@@ -79,6 +80,27 @@ def test_a_tracker_that_is_no_longer_written_does_not_stop_clean_up(folder):
     assert steps_in(folder) == [10, 30]
     state.unlink()
     assert load(folder) == [30, 30]
+
+
+def test_what_one_clean_up_found_does_not_decide_a_deletion_after_the_next_save(folder, tmp_path):
+    def play(folder):
+        def on_rank(rank):
+            job = Job(folder, "--save-retain-interval", 1000)
+            job.load()
+            clean_up(folder)(rank)
+            torch.distributed.barrier()
+            job.save(40)
+            for thread in threading.enumerate():
+                if "delete" in thread.name:
+                    thread.join()
+
+        return on_rank
+
+    stock = shutil.copytree(folder, tmp_path / "stock")
+    values(on_stock(play(stock), hang_after=20))
+    run(play(folder))
+    assert steps_in(folder) == steps_in(stock) == [40]
+    assert load(folder) == [40, 40]
 
 
 def test_clean_up_looks_at_each_step_only_a_few_times(tmp_path):

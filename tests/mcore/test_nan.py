@@ -12,7 +12,7 @@ import torch.distributed as dist
 from nemo_ckpt_fix.storage import locate, small_files
 from rig import answers, command, launch, mcore, run, values
 from rig.mcore import on_stock
-from rig.training import Job, step_folder, steps_in, train, with_local_checkpoints
+from rig.training import Job, checkpointing, step_folder, steps_in, train, with_local_checkpoints
 
 RETAIN = "--save-retain-interval", 1000
 PASSING = "--non-persistent-ckpt-type", "global"
@@ -68,6 +68,28 @@ def test_without_a_step_that_is_known_to_be_free_of_it_the_newest_is_taken(tmp_p
     run(diverge(tmp_path, 1010, 1020))
     assert steps_in(tmp_path) == [1000, 1020]
     assert run(lambda _: Job(tmp_path).load()) == [1020, "wrong"]
+
+
+def test_any_of_stocks_steps_before_it_may_be_the_last_good_one(tmp_path):
+    def before_the_import(_):
+        job = Job(folder)
+        job.save(10)
+        save_with_nan(job, 20)
+
+    def diverge_and_clean_up(folder):
+        def on_rank(rank):
+            diverge(folder, 30, 40)(rank)
+            checkpointing.cleanup_old_non_persistent_checkpoint(folder, leave_ckpt_num=1)
+
+        return on_rank
+
+    folder = tmp_path / "run"
+    values(on_stock(before_the_import, hang_after=20))
+    stock = shutil.copytree(folder, tmp_path / "stock")
+    values(on_stock(diverge_and_clean_up(stock), hang_after=20))
+    run(diverge_and_clean_up(folder))
+    assert steps_in(stock) == [40] and steps_in(folder) == [10, 20, 40]
+    assert run(lambda _: Job(folder, "--ckpt-step", 10).load()) == [10, 10]
 
 
 @pytest.mark.parametrize("kind", ["global", "local"])
