@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
@@ -82,9 +83,9 @@ def chunk_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     else:
         then, chunk = next(chunks.earlier, (None, None))
         if then != layout:
-            # Its peers would not join a collective now, so any answer must do until all start over.
+            # Its peers would not join a collective now, so a wrong answer must do until all start
+            # over. The whole tensor is one that passes upstream's check of the bounds on all ranks.
             chunks.has_diverged = True
-            sizes = tensor._local_tensor.shape
-            chunk = ChunkStorageMetadata(type(sizes)([0] * len(sizes)), sizes)
+            chunk = ChunkStorageMetadata(torch.Size([0] * tensor.ndim), tensor.shape)
     chunks.found.append((layout, chunk))
     return copy.copy(chunk)
