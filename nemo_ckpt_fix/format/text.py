@@ -11,10 +11,11 @@ MAX_BYTES = 64 << 20
 #: How both frameworks begin theirs.
 _DUMP = b"_target_: megatron."
 _BY_BRIDGE = re.compile(rb"^_target_: megatron\.bridge\.", re.MULTILINE)
+_SECTION = re.compile(rb"^\w+(?=:)", re.MULTILINE)
 #: Bridge sorts its sections, and reads none that comes after this one.
-_LAST_SECTION = re.compile(rb"^train:", re.MULTILINE)
+_LAST_NEEDED = b"train"
 _WHOLE_LINE = re.compile(
-    rb"""\s*(#.*|-|(- )?\w+:|(- |\w+: )+([^'"\[{].*|(['"]).*\5|[\[{].*[\]}]))?\s*"""
+    rb"""\s*(-|(- )?[\w.-]+:|(- |[\w.-]+: +)+([^'"\[{ ].*|(['"]).*\5|[\[{].*[\]}]))?\s*(#.*)?"""
 )
 
 
@@ -41,5 +42,7 @@ def check_run_config(data: bytes, *, by_bridge: bool) -> None:
     if b"\0" in data:
         raise Damage("is zeroed")
     ends_in_a_line = not _WHOLE_LINE.fullmatch(data.rpartition(b"\n")[2][-4096:])
-    if ends_in_a_line or ((by_bridge or is_by_bridge(data)) and not _LAST_SECTION.search(data)):
+    # By where it ends, not by what it lacks: a later release may have other sections.
+    ends_early = max(_SECTION.findall(data), default=b"") < _LAST_NEEDED
+    if ends_in_a_line or (ends_early and (by_bridge or is_by_bridge(data))):
         raise Damage("is cut short")

@@ -117,6 +117,14 @@ def test_every_cut_of_the_run_config_that_bridge_cannot_bear_is_found(saved):
         assert all(yaml.load(whole[:end], loader)[name] == expected[name] for name in read)
 
 
+def test_a_run_config_with_other_sections_and_a_persons_last_line_is_not_cut(run, since):
+    config = step_folder(run, 6) / trackers.RUN_CONFIG
+    edited = config.read_text().replace("\ntrain:", "\ntrainer:") + "my-note: 'kept'  # by hand"
+    config.write_text(edited)
+    assert answers(run) == [str(step_folder(run, 6))] * 2
+    assert on_stock(run, 8) == losses(run, 8) == since(6, 8)
+
+
 def test_an_edit_of_the_tracker_that_bridge_does_not_read(run, since):
     (run / trackers.TEXT).write_text("2")
     assert answers(run) == [str(step_folder(run, 6))] * 2
