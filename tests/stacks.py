@@ -120,7 +120,7 @@ STACKS = {
     "0.16-debian": Stack("0.16", "debian", tests=WITH_UNIT),
     NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), "tests/dcp tests/mcore"),
     "newest-product": Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), PRODUCT),
-    "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms"),
+    "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms", ("rclone",)),
     "s3-0.16": Stack("0.16", "s3", (), "tests/s3", ("seaweedfs",)),
     "s3-0.21": Stack("0.21", "s3", (NVRX_7,), "tests/s3", ("seaweedfs",)),
     "bridge": Stack("0.21", "bridge", (NVRX_7, *BRIDGE), "tests/real_bridge"),

@@ -11,6 +11,7 @@ from rig.processes import needs
 
 pytestmark = [
     needs("rclone", "version"),
+    needs("fusermount3", "--version"),
     pytest.mark.skipif(not os.access("/dev/fuse", os.W_OK), reason="needs FUSE"),
 ]
 
