@@ -247,9 +247,10 @@ def quantized(configuration):
     import modelopt.torch.quantization as quantization
 
     def quantize(chunks):
-        # With no quantizer: those for Megatron's layers need Transformer Engine.
+        # On a GPU, a quantizer would first compile its kernel, which takes minutes.
+        rules = [{"quantizer_name": "*", "enable": not ON_GPU}]
         return [
-            quantization.quantize(each, {"quant_cfg": [], "algorithm": None}) for each in chunks
+            quantization.quantize(each, {"quant_cfg": rules, "algorithm": None}) for each in chunks
         ]
 
     configuration.model.register_pre_wrap_hook(quantize)
