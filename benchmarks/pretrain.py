@@ -1,6 +1,6 @@
 """Times what a save adds to Megatron-LM's own pretrain_gpt.py. MEGATRON_LM names a checkout of it.
 
-A save's cost is the time of the steps from it to the next, less as many steps without a save.
+A save's cost is the time of the steps from its start to its end, less as many steps without a save.
 So it includes the pause, the polling, the commit, and whatever the writing slows training by.
 """
 
@@ -22,6 +22,8 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 TREE = os.environ.get("MEGATRON_LM")
 SAVES = 3
+#: The fewest between one save's end and the next.
+IDLE_STEPS = 5
 MODEL = """
     --hidden-size 2048 --num-attention-heads 16 --seq-length 1024 --max-position-embeddings 1024
     --micro-batch-size 8 --global-batch-size 8 --lr 1e-5 --bf16 --use-distributed-optimizer
@@ -76,31 +78,51 @@ def train(name, folder, interval, scale, patched):
 
 
 def contend(name, options, patched):
-    # A local checkpoint is one file, which one thread writes.
-    interval = options["interval"] * (3 if name == "local" else 1)
+    interval = options["interval"]
     with measure.scratch(options["tmpfs"]) as folder:
         ended, log = train(name, folder, interval, options["scale"], patched)
-    assert log.count("successfully saved") >= SAVES - 1, log[-3000:]
-    took = [ended[n + 1] - ended[n] for n in range(interval, (SAVES + 1) * interval)]
-    first, *later = (
-        _cost(took[start : start + interval]) for start in range(0, len(took), interval)
-    )
+    saves = [cost(ended, log, n * interval, (n + 1) * interval) for n in range(1, SAVES + 1)]
+    if None in saves:
+        # A save that waits for the one before it costs more than it would a minute later.
+        print(f"pretrain: {name} needs over {interval} steps to be written", file=sys.stderr)
+        return contend(name, options | {"interval": 2 * interval}, patched)
+    first, *later = saves
     found = {name: statistics.median(each[name] for each in later) for name in first}
-    found |= {"first_s": first["later_s"], "steps_s": [round(each, 3) for each in took]}
+    found |= {"first_s": first["later_s"], "saves": saves}
     found["parameters"] = _number(r"parameters on .*: (\d+)", log)
     if patched:
         found["bytes"] = _number(r"saved .* bytes=(\d+)", log)
-        pauses = re.findall(r"saved .* pause=([\d.]+)s", log)
-        found["pause_s"] = statistics.median(map(float, pauses[1:]))
-        spent = [json.loads(each) for each in re.findall(r"SPENT (\{.*\})", log)[1:]]
-        found["ours_s"] = statistics.median(sum(each.values()) for each in spent)
+        found |= {f"{part}_s": _spent(part, log) for part in ("stopped", "ours")}
     return found
 
 
-def _cost(took):
-    """Of the save that these steps follow. The last third shows their pace, which drifts."""
-    step = statistics.median(took[2 * len(took) // 3 :])
-    return {"step_s": step, "stall_s": took[0] - step, "later_s": sum(took) - len(took) * step}
+def cost(ended, log, saved, next_saved):
+    """Of the save after one step. None if too few idle steps follow it to show their pace."""
+    found = re.search(rf"successfully saved .*?iteration +{saved}\b(?s:.*?)iteration +(\d+)/", log)
+    if not found or (finalized := int(found[1])) + IDLE_STEPS >= next_saved:
+        return None
+    last = finalized + 1  # The older checkpoint is deleted during that one.
+    step = (ended[next_saved] - ended[last]) / (next_saved - last)
+    added = ended[last] - ended[saved] - (last - saved) * step
+    return {"step_s": step, "later_s": added, "complete_s": ended[finalized] - ended[saved]}
+
+
+def _spent(part, log):
+    """Of a later save, in the call that begins it and the one that finalizes it."""
+    seconds = 0
+    for call in ("save_checkpoint", "execute_finalize_fns"):
+        _, *later = map(json.loads, re.findall(rf"SPENT {call} (\{{.*\}})", log))
+        seconds += statistics.median(each[part] for each in later)
+    return seconds
+
+
+def split(name, found, speed):
+    """Divide a later save's cost. The copy and upstream's code together are its floor."""
+    copy = found["bytes"] / speed
+    parts = {"ours_s": found["ours_s"], "upstream_s": found["stopped_s"] - found["ours_s"]}
+    # Upstream copies a local checkpoint to the host itself.
+    parts["upstream_s" if name == "local" else "ours_s"] -= copy
+    return parts | {"copy_s": copy, "slowed_s": found["later_s"] - found["stopped_s"]}
 
 
 def _number(pattern, log):
@@ -120,8 +142,8 @@ if __name__ == "__main__":
         sys.exit()
     options, speed = json.loads(sys.argv[1]), copy_speed()
     for name in options["formats"]:
-        found = {"patched": (ours := contend(name, options, patched=True))}
-        ours["copy_s"] = ours["bytes"] / speed
+        ours = contend(name, options, patched=True)
+        found = {"patched": ours | split(name, ours, speed)}
         if not options["no_stock"]:
             found["stock"] = contend(name, options, patched=False)
         print("RESULT", json.dumps({name: found}), flush=True)

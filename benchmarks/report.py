@@ -84,16 +84,17 @@ def _loads(shape, found):
 
 def _pretrain(found):
     header = ["Seconds that a save adds", "GB", "Step", "Stock: first", "later", "Patched: first"]
-    header += ["later", "of that, at once", "in patched calls", "in our code", "Bare copy"]
-    header += ["Later over that", "Share of a minute"]
+    header += ["later", "of that: the bare copy", "upstream's code", "our code", "slowed steps"]
+    header += ["Later over the copy", "Share of a minute", "Complete after: stock", "patched"]
     rows = []
     for name, sides in found.items():
         stock, ours = sides.get("stock", {}), sides["patched"]
         rows.append([
             name, ours["bytes"] / 1e9, ours["step_s"], stock.get("first_s"), stock.get("later_s"),
-            ours["first_s"], ours["later_s"], ours["stall_s"], ours["pause_s"], ours["ours_s"],
-            ours["copy_s"],
+            ours["first_s"], ours["later_s"],
+            ours["copy_s"], ours["upstream_s"], ours["ours_s"], ours["slowed_s"],
             ours["later_s"] / ours["copy_s"], f"{ours['later_s'] / 60:.2%}",
+            stock.get("complete_s"), ours["complete_s"],
         ])  # fmt: skip
     return _table(header, rows)
 

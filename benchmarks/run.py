@@ -60,7 +60,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5, help="of each measurement, at most")
     parser.add_argument("--seconds", type=float, default=3.5, help="to repeat one for, at most")
     parser.add_argument("--formats", nargs="+", default=["torch_dist", "fsdp_dtensor", "local"])
-    parser.add_argument("--interval", type=int, default=30, help="steps between pretrain's saves")
+    parser.add_argument("--interval", type=int, default=90, help="steps between pretrain's saves")
     parser.add_argument("--no-stock", action="store_true", help="leave out pretrain's stock runs")
     parser.add_argument("--tmpfs", default="/dev/shm")
     parser.add_argument("--disk", default="/var/tmp")
