@@ -22,7 +22,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 TREE = os.environ.get("MEGATRON_LM")
 SAVES = 3
-#: The fewest between one save's end and the next.
+#: The fewest steps between one save's end and the next save.
 IDLE_STEPS = 5
 MODEL = """
     --hidden-size 2048 --num-attention-heads 16 --seq-length 1024 --max-position-embeddings 1024
@@ -81,6 +81,7 @@ def contend(name, options, patched):
     interval = options["interval"]
     with measure.scratch(options["tmpfs"]) as folder:
         ended, log = train(name, folder, interval, options["scale"], patched)
+    assert log.count("successfully saved") >= SAVES - 1, log[-3000:]
     saves = [cost(ended, log, n * interval, (n + 1) * interval) for n in range(1, SAVES + 1)]
     if None in saves:
         # A save that waits for the one before it costs more than it would a minute later.
