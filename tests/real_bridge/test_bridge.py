@@ -247,7 +247,7 @@ def quantized(configuration):
     import modelopt.torch.quantization as quantization
 
     def quantize(chunks):
-        # On a GPU, a quantizer would first compile its kernel, which takes minutes.
+        # On a GPU, a quantizer would first compile its kernel, which takes over a minute.
         rules = [{"quantizer_name": "*", "enable": not ON_GPU}]
         return [
             quantization.quantize(each, {"quant_cfg": rules, "algorithm": None}) for each in chunks
