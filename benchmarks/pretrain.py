@@ -93,7 +93,7 @@ def contend(name, options, patched):
     found["parameters"] = _number(r"parameters on .*: (\d+)", log)
     if patched:
         found["bytes"] = _number(r"saved .* bytes=(\d+)", log)
-        found |= {f"{part}_s": _spent(part, log) for part in ("stopped", "ours")}
+        found |= {"stopped_s": _spent("stopped", log), "in_ours_s": _spent("ours", log)}
     return found
 
 
@@ -119,8 +119,8 @@ def _spent(part, log):
 
 def split(name, found, speed):
     """Divide a later save's cost. The copy and upstream's code together are its floor."""
-    copy = found["bytes"] / speed
-    parts = {"ours_s": found["ours_s"], "upstream_s": found["stopped_s"] - found["ours_s"]}
+    copy, ours = found["bytes"] / speed, found["in_ours_s"]
+    parts = {"ours_s": ours, "upstream_s": found["stopped_s"] - ours}
     # Upstream copies a local checkpoint to the host itself.
     parts["upstream_s" if name == "local" else "ours_s"] -= copy
     return parts | {"copy_s": copy, "slowed_s": found["later_s"] - found["stopped_s"]}
