@@ -142,6 +142,7 @@ if __name__ == "__main__":
         print("pretrain: left out; it needs a GPU, and MEGATRON_LM", file=sys.stderr)
         sys.exit()
     options, speed = json.loads(sys.argv[1]), copy_speed()
+    measure.touch_memory(70e9 * options["scale"])  # A snapshot, and up to three checkpoints.
     for name in options["formats"]:
         ours = contend(name, options, patched=True)
         found = {"patched": ours | split(name, ours, speed)}
