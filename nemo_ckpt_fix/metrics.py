@@ -14,6 +14,7 @@ from typing import Any, Literal
 from . import settings
 from .log import logger, rank, warn_once
 from .summary import SUMMARY
+from .undo import setting
 
 Kind = Literal["save", "save_failed", "load", "load_failed", "retry", "fallback", "nan"]
 
@@ -105,11 +106,8 @@ def _call(callbacks: list[Any], name: str, record: object) -> None:
 @contextmanager
 def within_save(save_id: Callable[[], str]) -> Iterator[None]:
     """Give that id to the events that happen meanwhile."""
-    token = _save_id.set(save_id)
-    try:
+    with setting(_save_id, save_id):
         yield
-    finally:
-        _save_id.reset(token)
 
 
 def emit(kind: Kind, path: object, **details: Any) -> None:

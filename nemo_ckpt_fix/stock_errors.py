@@ -30,10 +30,17 @@ class Combined(CheckpointError):
 
 
 def combine(
-    message: str, ranks: tuple[int, ...], stock: Iterable[BaseException | type]
+    message: str,
+    ranks: tuple[int, ...] = (),
+    stock: Iterable[BaseException | type] = (),
+    *,
+    is_exception: bool = True,
 ) -> CheckpointError:
-    """Of two with the same attribute, the earlier counts. A class lends only its type."""
-    stock = list(stock)
+    """Make a CheckpointError that is also each of `stock`, and unless told otherwise an Exception.
+
+    Of two with the same attribute, the earlier counts. A class lends only its type.
+    """
+    stock = [*stock, Exception] if is_exception else list(stock)
     state: dict[str, Any] = {"args": (message,)}
     for each in reversed(stock):
         state |= _attributes(each) if isinstance(each, BaseException) else {}

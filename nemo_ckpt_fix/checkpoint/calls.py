@@ -7,6 +7,7 @@ from contextvars import ContextVar
 
 from .. import metrics
 from ..errors import CheckpointError
+from ..undo import Finally, setting
 
 _has_paused: ContextVar[bool] = ContextVar("has paused the collector", default=False)
 
@@ -17,13 +18,9 @@ def collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
-    gc.disable()
-    token = _has_paused.set(True)
-    try:
+    with Finally(gc.enable), setting(_has_paused, True):
+        gc.disable()
         yield
-    finally:
-        _has_paused.reset(token)
-        gc.enable()
 
 
 @contextmanager
@@ -32,11 +29,9 @@ def collector_running() -> Iterator[None]:
     if gc.isenabled() or not _has_paused.get():
         yield
         return
-    gc.enable()
-    try:
+    with Finally(gc.disable):
+        gc.enable()
         yield
-    finally:
-        gc.disable()
 
 
 @contextmanager

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from .. import log, metrics
-from ..errors import CheckpointError
 from ..runs import choose, frameworks, judge, notes, trackers
 from ..runs.frameworks import Step
 from ..runs.judge import Depth, Verdict
 from ..runs.trackers import Pointer
+from ..stock_errors import combine
 from ..storage.paths import StoragePath
 from ..storage.report import Problem
 from ..storage.stage import recover
@@ -65,7 +65,7 @@ def repair_trackers(run: StoragePath) -> Pointer | None:
     if not (unclean := [each for each in trackers.read(run) if not each.clean]):
         return None
     if (pointer := choose.pointer_of(run, examine)) is None:
-        raise CheckpointError(f"{unclean[0].path.name} is empty or garbled, and no step is whole")
+        raise combine(f"{unclean[0].path.name} is empty or garbled, and no step is whole")
     for tracker in unclean:
         try:
             named = frameworks.named_by(run, pointer)

@@ -1,7 +1,8 @@
 """A load in any format, from top to bottom. It sees one checkpoint, even while a save replaces it.
 
-    begin     each rank                 finishes a commit that was cut short, and notes the index
-              all ranks   "load"        every rank has arrived, and has seen the same save
+    begin     all ranks   "arrive"      they are in one call, after the job's earlier saves
+              each rank                 finishes a commit that was cut short, and notes the index
+              all ranks   "load"        every rank has seen the same save
     check     each rank                 the index and the common state, against the seal
     plan      all ranks   upstream's
     read      each rank                 its records, checked on threads (dcp/reader.py)
@@ -23,19 +24,22 @@ from typing import Any, NamedTuple, TypeVar
 from .. import log, metrics, settings
 from ..dcp.reader import CheckedReader
 from ..distributed.attempt import Aborted, Attempt
+from ..distributed.calls import ALONE, Call, numbered
 from ..distributed.channel import add_up
 from ..distributed.failures import interruption
-from ..distributed.lockstep import ALONE, LockStep
-from ..errors import CheckpointError, DamagedCheckpointError, Retryable
+from ..distributed.lockstep import LockStep
+from ..errors import DamagedCheckpointError, Retryable
 from ..format import seal as seals
 from ..format.index import Entry
 from ..format.layout import COMMON, INDEX
 from ..format.seal import Seal
 from ..runs import frameworks
+from ..stock_errors import combine
 from ..storage import small_files
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..storage.stage import recover
+from ..undo import interruptible, setting
 from . import diagnosis, fallback, resume
 from .calls import collector_paused
 from .diagnosis import Evidence, Finding
@@ -91,6 +95,7 @@ class Load:
             if Path(self.folder.path).is_relative_to(folder):
                 self.path = archive + self.folder.path.removeprefix(folder)
 
+    @interruptible
     def run(
         self, read: Callable[[Attempt | None], T], group: Any = ALONE, *, is_whole: bool = True,
         subgroups: Iterable[Any] = (), rollback: Callable[[], object] | None = None,
@@ -112,12 +117,15 @@ class Load:
                 str(self.path), size, unchecked, seconds, attempt.number, seal.id if seal else None
             )
 
-        step = LockStep(
-            f"loading {str(self.path)!r}", group, subgroups, True, rollback, error=self.error,
-            path=self.path,
-        )  # fmt: skip
-        with collector_paused(), self._explained(group):
-            result, record = step.run(body)
+        def in_lock_step(call: Call) -> tuple[T, metrics.LoadRecord]:
+            step = LockStep(
+                f"loading {str(self.path)!r}", group, subgroups, True, rollback, error=self.error,
+                path=self.path, call=call,
+            )  # fmt: skip
+            with collector_paused(), self._explained(group):
+                return step.run(body)
+
+        result, record = numbered(group, lambda: (self.folder, None), in_lock_step)
         if is_whole:
             seal = self._seal()
             HISTORY.note_load(seal.lineage if seal else None)
@@ -203,7 +211,7 @@ class Load:
 
     def _refuse(self, why: str) -> None:
         if not settings.current().salvage:
-            raise CheckpointError(f"{str(self.path)!r} has failed a check: {why}")
+            raise combine(f"{str(self.path)!r} has failed a check: {why}")
         log.logger.warning(
             "rank %d: %r is damaged, and is loaded all the same (NEMO_CKPT_FIX_SALVAGE): %s",
             log.rank(), str(self.path), why,
@@ -220,9 +228,9 @@ class Load:
 
     @contextmanager
     def _explained(self, group: Any) -> Iterator[None]:
-        token = _current.set(self)
         try:
-            yield
+            with setting(_current, self):
+                yield
         except BaseException as error:  # torch's CheckpointException is no Exception.
             if isinstance(error, Aborted) or interruption(error, log.rank()):
                 raise
@@ -235,7 +243,6 @@ class Load:
                 raise
             raise explained from error
         finally:
-            _current.reset(token)
             if resuming := resume.current():
                 for reader in self._readers.values():
                     resuming.touched |= {("filled", key) for key in reader.keys}

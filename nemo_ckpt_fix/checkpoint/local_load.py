@@ -12,6 +12,7 @@ from ..format import parser, seal
 from ..runs import frameworks
 from ..runs.choose import HOLDS_NAN
 from ..runs.frameworks import Step
+from ..stock_errors import combine
 from ..storage.paths import Status, StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..transfer import buffers
@@ -33,7 +34,8 @@ def refuse_if_damaged(file: StoragePath) -> None:
     """Check a file that is about to be read, unless newest_valid() just has."""
     status = file.find()
     if status and _passed.get(file) != status and (problem := _damage_in(_check(file))):
-        raise diagnosis.damaged(file.parent, problem)
+        error = diagnosis.damaged(file.parent, problem)
+        raise combine(str(error), (), [error])
 
 
 def newest_valid(

@@ -24,6 +24,7 @@ import torch
 
 from .. import metrics, threads
 from ..distributed.attempt import Attempt, current
+from ..distributed.calls import Call
 from ..distributed.failures import os_error_behind
 from ..distributed.lockstep import LockStep
 from ..errors import Unknown
@@ -35,9 +36,10 @@ from ..storage import locate
 from ..storage.paths import StoragePath, with_retries
 from ..transfer import gpu
 from ..transfer.job import Job, Written
+from ..undo import Finally, interruptible
 from . import nan
 from .calls import collector_paused, recording_failure
-from .save import all_ended
+from .writing import all_ended, give_up_if_unsettled, resume_async_save
 
 T = TypeVar("T")
 #: Has upstream write one state under one name.
@@ -49,11 +51,12 @@ _SPAN = 512 << 20
 
 class LocalSave:
     def __init__(
-        self, folder: StoragePath, undo: Callable[[], object], error: Sequence[type],
+        self, call: Call, folder: StoragePath, undo: Callable[[], object], error: Sequence[type],
         subgroups: Sequence[Any],
     ) -> None:  # fmt: skip
         """`undo` deletes this rank's files of this save."""
         self._folder, self._undo, self._error, self._subgroups = folder, undo, error, subgroups
+        self._call = call
         self._job = Job(folder, 0)
         self._began, self._pause = time.monotonic(), 0.0
         self._bytes: int | None = None
@@ -72,9 +75,15 @@ class LocalSave:
             )
             lineage = Lineage(shared_id, 0, {})
             self._seal = Seal(shared_id, 0.0, attempt.root.size, lineage, {}, {}, found.proved)
-            return upstream()
+            attempt.identity = f"save {self._id}"
+            request = upstream()
+            if self._bytes is None:
+                self._job.save_id = self._id
+                self._call.log.note_planned(self._id)
+            return request
 
-        return self._in_lock_step(body, self._subgroups)
+        with Finally(lambda: give_up_if_unsettled(self._call, self._job)):
+            return self._in_lock_step(body, self._subgroups, self._call)
 
     def write_now(self, write: WriteFile, states: dict[Any, Any]) -> None:
         attempt = current()
@@ -101,6 +110,7 @@ class LocalSave:
 
     def finalize(self, finalizers: Iterable[Callable[[], object]]) -> None:
         def body(attempt: Attempt) -> None:
+            resume_async_save(attempt, self._call, self._id)
             self._confirm(attempt)
             for finalizer in finalizers:
                 finalizer()
@@ -115,10 +125,15 @@ class LocalSave:
         size = sum(file.size for file in self._job.result().files or ())
         self._bytes = attempt.round("written", size, operator.add)
 
+    @interruptible
     @collector_paused()
-    def _in_lock_step(self, body: Callable[[Attempt], T], subgroups: Sequence[Any] = ()) -> T:
+    def _in_lock_step(
+        self, body: Callable[[Attempt], T], subgroups: Sequence[Any] = (), call: Call | None = None
+    ) -> T:
         began, path = time.monotonic(), str(self._folder)
-        step = LockStep(f"saving {path!r}", subgroups=subgroups, error=self._error, path=path)
+        step = LockStep(
+            f"saving {path!r}", subgroups=subgroups, error=self._error, path=path, call=call
+        )
         with metrics.within_save(lambda: self._id), recording_failure("save_failed", path):
             result, transport = step.run(lambda attempt: (body(attempt), attempt.root.transport))
         self._pause += time.monotonic() - began

@@ -20,6 +20,7 @@ from ..stock_errors import combine
 from ..storage import locate
 from ..storage.paths import StoragePath
 from ..storage.report import Problem
+from ..undo import interruptible, setting
 from . import diagnosis, witnesses
 from .fallback import examine, leave_note, remember_damage, repair_trackers, report_fallback
 
@@ -59,9 +60,10 @@ class Resume:
     #: The parts of the model and optimizer that the latest load has asked for, and has filled.
     touched: set[tuple[str, str]] = field(default_factory=set)
 
+    @interruptible
     def run(self, load: Callable[[], T], *, quietly: bool = False) -> T:
-        token, tainted = _current.set(self), set()
-        try:
+        tainted: set[tuple[str, str]] = set()
+        with setting(_current, self):
             while True:
                 self.touched = set()
                 try:
@@ -71,8 +73,6 @@ class Resume:
                     if not self._has_another_step(error):
                         raise
                     tainted |= self.touched
-        finally:
-            _current.reset(token)
         step = max(self.chosen.values(), default=NO_STEP)
         lost = [each for each in self.skipped if each[0].number >= step]
         if lost and not quietly:

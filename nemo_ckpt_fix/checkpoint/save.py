@@ -1,6 +1,7 @@
 """A save in any format, from top to bottom.
 
-    begin      all ranks   "save"        every rank has arrived
+    begin      all ranks   "arrive"      they are in one call (distributed/arrival.py)
+               all ranks   "save"        whether any has a file with one of stock's names
                leader                    claims the destination, and revokes other jobs' claims
                leader      "claimed"     tells each rank the id and tag, and what dead saves left
     look       each rank                 for NaN in its parameters (nan.py)
@@ -16,23 +17,22 @@
                leader      "committed"   tells each rank which of the old files to delete
     clean up   all ranks   "cleaned"     they are gone, and the leader removes the stage
 
-An async save returns after "planned", and finalize() takes it up with the round "superseded". A
+An async save returns after "planned", and finalize() takes it up with the round "finalize". A
 failure in any round reaches every rank, which then delete what this save wrote, and retry or raise.
 """
 
-import operator
-import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import InitVar, dataclass, field
 from typing import Any, TypeVar
 
+import torch.distributed as dist
+
 from .. import metrics, settings
-from ..distributed import collectives
 from ..distributed.attempt import Attempt
-from ..distributed.attempt import current as current_attempt
+from ..distributed.calls import Call
 from ..distributed.channel import add_up
 from ..distributed.lockstep import LockStep
 from ..errors import NotRetryable, Unknown
@@ -44,11 +44,13 @@ from ..storage import commit
 from ..storage.commit import Commit, Garbage
 from ..storage.stage import recover
 from ..transfer import gpu
-from ..transfer.job import Job, Written
+from ..transfer.job import Written
+from ..undo import Finally, interruptible
 from . import nan, sealing
 from .calls import collector_paused, recording_failure
 from .lineage import HISTORY
-from .transaction import Request, State, Transaction, current
+from .transaction import Request, State, Transaction
+from .writing import announce, confirm, give_up_if_unsettled, resume_async_save
 
 T = TypeVar("T")
 
@@ -60,6 +62,7 @@ class Save:
     request: Request
     #: As the caller gave it, for messages and events.
     path: object
+    call: Call
     #: None for the world.
     group: Any = None
     #: Smaller groups on which upstream also makes collectives.
@@ -102,11 +105,16 @@ class Save:
                     if transaction.state is not State.COMMITTED:
                         self._commit(attempt)
                 else:
-                    _announce(transaction.job, attempt)
+                    announce(transaction.job, attempt)
                     transaction.advance_to(State.WRITING)
+                    # The queues of async saves are polled by the whole world.
+                    if transaction.job and self.group in (None, dist.group.WORLD):
+                        transaction.job.save_id = self._id
+                        self.call.log.note_planned(self._id)
             return result
 
-        return self._in_lock_step(body, subgroups=self.subgroups, retry=True)
+        with Finally(lambda: give_up_if_unsettled(self.call, self.transaction.job)):
+            return self._in_lock_step(body, subgroups=self.subgroups, retry=True, call=self.call)
 
     def _begin(self, attempt: Attempt) -> Transaction:
         self._index, self._size = attempt.root.index, attempt.root.size
@@ -123,6 +131,7 @@ class Save:
         garbage, transaction.tag, self.unsupported_reason, self._id = attempt.round(
             "claimed", answer, split=lambda whole, ranks: (self._share(whole[0], ranks), *whole[1:])
         )
+        attempt.identity = f"save {self._id}"
         self._delete(garbage)
         if self.unsupported_reason:
             attempt.retry = False  # What an attempt wrote cannot be told from what was there.
@@ -170,12 +179,13 @@ class Save:
         transaction = self.transaction
 
         def write_index(attempt: Attempt) -> None:
-            attempt.shares_objects = True
+            attempt.shares_objects, attempt.identity = True, f"save {self._id}"
             self._retries += attempt.number > 0
             for finalizer in finalizers:
                 finalizer()
 
         def body(attempt: Attempt) -> None:
+            resume_async_save(attempt, self.call, self._id)
             with self._entered():
                 if attempt.round("superseded", transaction.state is State.SUPERSEDED, max):
                     self._give_up(attempt)
@@ -304,6 +314,7 @@ class Save:
                 stack.enter_context(self.transaction.entered())
             yield
 
+    @interruptible
     def _in_lock_step(self, body: Callable[[Attempt], T], **options: Any) -> T:
         def noting_transport(attempt: Attempt) -> T:
             self._transport = attempt.root.transport
@@ -333,66 +344,3 @@ class Save:
             )  # fmt: skip
             metrics.publish(record, self._nan.proved)
         return result
-
-
-def write(job: Job) -> None:
-    """Run a job and wait for it. It is a request's async_fn, so any thread or process may."""
-    attempt, transaction = current_attempt(), current()
-    if attempt is None:
-        job.start()
-        job.finish()
-        return
-    # With cached plans, nothing else keeps a rank from writing while the leader still checks.
-    _announce(job, attempt)
-    if transaction is None or not transaction.awaits(job):
-        job.start()
-        confirm(job, attempt)
-        return
-    transaction.move(State.WRITING)
-    with ExitStack() as stack:
-        if transaction.request.in_background:
-            stack.enter_context(collectives.restored())
-        else:
-            gpu.wait_for_all()  # Planning may have queued copies of its own.
-        job.start()
-        confirm(job, attempt)
-    transaction.move(State.WRITTEN)
-
-
-def _announce(job: Job | None, attempt: Attempt) -> None:
-    """Warn if the save looks too large: file systems compress, and some make their figures up."""
-    size = attempt.round("planned", job.size if job else 0, operator.add)
-    if job and attempt.root.index == 0:
-        with suppress(OSError):
-            if size > (disk := shutil.disk_usage(job.folder.path)).free and disk.total:
-                logger.warning(
-                    "this save needs %.2f GB, but only %.2f GB is free in %r",
-                    size / 1e9, disk.free / 1e9, job.folder.path,
-                )  # fmt: skip
-
-
-def all_ended(job: Job | None, attempt: Attempt, *, blocking: bool) -> bool:
-    """Whether every rank has finished writing, or any has failed. A collective.
-
-    Short rounds keep a slow writer from looking like a missing rank.
-    """
-    while True:
-        if job:
-            job.wait(min(0.5, attempt.root.timeout / 8) if blocking else 0, attempt.root.timeout)
-        own = (job.running, job.failed, job.written, job.size) if job else (0, 0, 0, 0)
-        # A rank that is exiting waits, and may meet peers that only meant to poll.
-        blocking, running, failed, written, size = attempt.round(
-            "writing", (blocking, *own), add_up
-        )
-        if job:
-            job.progress.log(written, size)
-        if failed or not running or not blocking:
-            return bool(failed or not running)
-
-
-def confirm(job: Job | None, attempt: Attempt) -> None:
-    """Return once every rank's files are on storage. A collective."""
-    all_ended(job, attempt, blocking=True)
-    if job and not job.running:
-        job.result()
-    attempt.round("written")

@@ -116,6 +116,8 @@ def stage(transaction: Transaction, files: Files, header: Seal) -> list[str]:
     try:
         if files is None or not _is_one_pickle(pickled):
             raise Unknown("its index is not one that we know")
+        if key := transaction.tensor_with_gap:
+            raise Unknown(f"no rank has saved a part of {key!r}")
         whole = replace(header, small_files=checksums, data_files=seal.by_name(files))
         ending = whole.encode(len(pickled))
     except Unknown as error:

@@ -20,6 +20,7 @@ from ..format.layout import MARKER
 from ..storage.commit import Commit
 from ..storage.paths import StoragePath
 from ..transfer.job import Job
+from ..undo import overriding, setting
 
 
 class State(Enum):
@@ -107,6 +108,8 @@ class Transaction:
         self.is_written_twice = False
         #: Another tool's code is a part of it, and may look for what upstream has written.
         self.has_third_party = False
+        #: A tensor of which no rank saves some part.
+        self.tensor_with_gap: str | None = None
         #: The wrapped functions that it has come through.
         self.entry_points: list[object] = []
         #: Adds the items that upstream's planner has not been shown.
@@ -141,12 +144,8 @@ class Transaction:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        token, self.is_running = _current.set(self), True
-        try:
+        with setting(_current, self), overriding(self, is_running=True):
             yield
-        finally:
-            self.is_running = False
-            _current.reset(token)
 
     def others(self) -> list["Transaction"]:
         """List this process's other saves to the same place that have not ended."""

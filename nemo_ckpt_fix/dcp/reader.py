@@ -12,12 +12,13 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 from .. import log, settings
 from ..format import index
 from ..format.index import Entry
+from ..format.seal import Seal
 from ..progress import STORAGE
 from ..storage.local import LocalPath
 from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Problem, Report
 from ..transfer.reader import Reader, Record
-from .common import overriding
+from ..undo import overriding
 
 
 class CheckedReader:
@@ -63,18 +64,9 @@ class CheckedReader:
         self._read(None, fresh)
 
     def _records_of(self, reader: Any, items: list[ReadItem]) -> list[Record]:
-        seal = self.report.seal
-        records: dict[tuple[str, int], Record] = {}
-        for item in items:
-            place = reader.storage_data[item.storage_index]
-            file, offset, length = place.relative_path, place.offset, place.length
-            if (file, offset) not in records:
-                key, is_tensor = item.storage_index.fqn, item.type != LoadItemType.BYTE_IO
-                crc = seal.crc_of(file, offset, length) if seal else None
-                records[file, offset] = Record(file, offset, length, key, is_tensor, crc)
-            records[file, offset].items.append(item)
-        self.keys |= {each.key for each in records.values() if each.is_tensor}
-        return list(records.values())
+        records = records_of(reader, items, self.report.seal)
+        self.keys |= {each.key for each in records if each.is_tensor}
+        return records
 
     def _read(self, planner: Any, records: list[Record]) -> None:
         if settings.current().salvage:
@@ -110,6 +102,20 @@ class CheckedReader:
                 "in %r the chunks of %r overlap or leave a gap. It is loaded as on stock, but"
                 " unless it was saved so, the index is damaged", str(self._folder), key,
             )  # fmt: skip
+
+
+def records_of(reader: Any, items: list[ReadItem], seal: Seal | None) -> list[Record]:
+    """List the records that a reader's index gives for these items, each once."""
+    records: dict[tuple[str, int], Record] = {}
+    for item in items:
+        place = reader.storage_data[item.storage_index]
+        file, offset, length = place.relative_path, place.offset, place.length
+        if (file, offset) not in records:
+            key, is_tensor = item.storage_index.fqn, item.type != LoadItemType.BYTE_IO
+            crc = seal.crc_of(file, offset, length) if seal else None
+            records[file, offset] = Record(file, offset, length, key, is_tensor, crc)
+        records[file, offset].items.append(item)
+    return list(records.values())
 
 
 def _salvage(record: Record, planner: Any) -> None:

@@ -21,7 +21,7 @@ from ..distributed.failures import os_error_behind
 from ..format.seal import SealedFile
 from ..storage.paths import StoragePath, name_file, should_retry
 from ..transfer.job import Job, Written
-from .common import overriding
+from ..undo import overriding, setting
 from .writer import planned_bytes
 
 
@@ -74,11 +74,9 @@ _writing: "weakref.WeakValueDictionary[Path, _Threads]" = weakref.WeakValueDicti
 
 @contextmanager
 def without_processes() -> Iterator[_Threads]:
-    token = _context.set(context := _Threads())
-    try:
+    context = _Threads()
+    with setting(_context, context):
         yield context
-    finally:
-        _context.reset(token)
 
 
 class Multiprocessing(wrapt.ObjectProxy):  # type: ignore[misc]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import math
+import pickle
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, cast
 
@@ -12,16 +14,18 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
+from .. import settings
 from ..storage.paths import StoragePath
 from ..transfer import segments
+from ..transfer.feeder import Feeder, copy_of
 from ..transfer.job import Job
 from ..transfer.writer import WriteJob
-from .common import overriding
+from ..undo import overriding
 
 #: A WriteItem, its data, and the shape to save that with if not its own.
 Resolved = tuple[WriteItem, segments.Item, torch.Size | None]
-#: Calls a function with the folder in which it is to write.
-Draft = Callable[[Callable[[str], object]], object]
+#: Is given an index, and calls a function with the folder in which that is to write it.
+Draft = Callable[[object, Callable[[str], object]], object]
 
 
 def with_tag(plan: SavePlan, tag: str) -> SavePlan:
@@ -34,36 +38,46 @@ def with_tag(plan: SavePlan, tag: str) -> SavePlan:
 
 
 def resolve(
-    planner: SavePlanner,
-    items: list[WriteItem],
-    is_deferred: Callable[[WriteItem], bool],
-    *,
-    is_stock: bool = False,
+    planner: SavePlanner, items: list[WriteItem], is_deferred: Callable[[WriteItem], bool]
 ) -> list[Resolved]:
-    """Ask the planner for each item's data, now or when its turn to be written comes.
+    """Ask one of upstream's planners for each item's data, now or when it is to be written.
 
-    One that `is_stock` gives equal bytes for equal numbers, and so is asked once for each. An
-    optimizer's state dict repeats a few of them for every parameter.
+    It gives equal bytes for equal numbers, and so is asked once for each. An optimizer's state
+    dict repeats a few of them for every parameter.
     """
     resolved: list[Resolved] = []
-    records: dict[str, segments.Item] = {}
+    records: dict[bytes, segments.Item] = {}
     for item in items:
         make = functools.partial(_resolve, planner, item)
         data: segments.Item
         if item.tensor_data is not None:
             data = segments.Deferred(make, planned_bytes(item)) if is_deferred(item) else make()
-        elif is_stock and _is_literal(value := cast(Any, planner).lookup_object(item.index)):
-            if repr(value) not in records:
-                records[repr(value)] = make()
-            data = records[repr(value)]
+        elif _is_literal(value := cast(Any, planner).lookup_object(item.index)):
+            key = pickle.dumps(value)
+            data = records[key] = records.get(key) or make()
         else:
             data = make()
         resolved.append((item, data, None))
     return resolved
 
 
+def resolve_as_stock(
+    planner: SavePlanner, items: list[WriteItem], feeder: Feeder | None
+) -> list[Resolved]:
+    """Ask any planner on this thread, in order, and copy each value before asking for the next.
+
+    With a feeder that happens as the values are written, and otherwise now.
+    """
+    resolved: list[Resolved] = []
+    for item in items:
+        make = functools.partial(_resolve, planner, item)
+        data = feeder.add(make, planned_bytes(item)) if feeder else copy_of(make())
+        resolved.append((item, data, None))
+    return resolved
+
+
 def _is_literal(value: Any) -> bool:
-    """Whether its repr says all about it."""
+    """Say whether it is a number, a string or None, or a tuple of those."""
     if type(value) is tuple:
         return all(map(_is_literal, value))
     return value is None or type(value) in (bool, int, float, str)
@@ -86,10 +100,14 @@ def planned_bytes(item: WriteItem) -> int:
 
 
 def make_job(
-    folder: StoragePath, plan: SavePlan, resolved: list[Resolved], *, hint: str, exclusive: bool
-) -> WriteJob:
-    """Share the items out among a few files. Those whose keys begin with `hint` get their own."""
-    by_prefix: dict[str, list[segments.Piece]] = {}
+    folder: StoragePath, plan: SavePlan, resolved: list[Resolved], *, hint: str, exclusive: bool,
+    file_count: int | None = None, feeder: Feeder | None = None,
+) -> WriteJob:  # fmt: skip
+    """Share the items out among that many files, or else among as many as suit their size.
+
+    Those whose keys begin with `hint` get files of their own.
+    """
+    by_prefix: dict[str, list[segments.Piece]] = {} if file_count is None else {"": []}
     for item, data, shape in resolved:
         # Callers remove the hinted tensors later by deleting the files that start with the hint.
         prefix = hint if item.index.fqn.startswith(hint) else ""
@@ -97,10 +115,44 @@ def make_job(
     files: dict[str, list[segments.Segment]] = {}
     world = dist.get_world_size() if dist.is_initialized() else 1
     for prefix, pieces in by_prefix.items():
-        count = segments.file_count(sum(piece.size for piece in pieces), world)
-        for share in segments.partition(pieces, count):
+        count = file_count
+        if count is None:
+            count = min(segments.file_count(sum(each.size for each in pieces), world), len(pieces))
+        if feeder or count == len(pieces):
+            # The threads serve the files in turn, and so come to these in the plan's order.
+            shares = [pieces[number::count] for number in range(count)]
+        else:
+            shares = segments.partition(pieces, count)
+        for share in shares:
             files[f"{prefix}{plan.storage_data.prefix}{len(files)}.distcp"] = segments.cut(share)
-    return WriteJob(folder, files, exclusive=exclusive)
+    return WriteJob(folder, files, exclusive=exclusive, feeder=feeder)
+
+
+def file_count_of(writer: Any, plan: SavePlan) -> int:
+    """Return how many data files torch's own writer would give this rank."""
+    if not writer.single_file_per_rank:
+        return len(plan.items)
+    return settings.current().files or int(writer.thread_count)
+
+
+def gap_in_index(index: object) -> str | None:
+    """Return the key of a tensor whose chunks do not add up to it, if this is torch's Metadata."""
+    for key, tensor in getattr(index, "state_dict_metadata", {}).items():
+        if not hasattr(tensor, "chunks"):
+            continue
+        if sum(math.prod(chunk.sizes) for chunk in tensor.chunks) < math.prod(tensor.size):
+            return str(key)
+    return None
+
+
+def gap_in_items(items: Iterable[WriteItem]) -> str | None:
+    """Return the key of a tensor whose items do not add up to it. These are all of the save's."""
+    missing: dict[str, int] = {}
+    for item in items:
+        if (tensor := item.tensor_data) and tensor.chunk.sizes != tensor.size:
+            left = missing.get(item.index.fqn, math.prod(tensor.size))
+            missing[item.index.fqn] = left - math.prod(tensor.chunk.sizes)
+    return next((key for key, count in missing.items() if count > 0), None)
 
 
 def results(job: Job) -> list[WriteResult]:
@@ -137,7 +189,7 @@ def drafting_index(
             with overriding(writer, path=path, checkpoint_dir=folder, **changes):
                 method(*args, **kwargs)
 
-        draft(write)
+        draft(args[0] if args else kwargs.get("metadata"), write)
 
     drafted = {name: functools.partial(finish, method) for name, method in methods.items()}
     return overriding(writer, **drafted)

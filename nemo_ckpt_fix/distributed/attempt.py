@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ..log import logger
 from ..threads import Pool
+from ..undo import overriding
 from . import headroom
 from .channel import Channel, Merge, Split, whichever
 from .failures import FailureReport, InsideCollective
@@ -43,6 +44,8 @@ class Attempt:
         #: The attempt that this one is a part of, if the same ranks are in both.
         self.outer = outer if outer is not None and outer.root is root else None
         self.depth: int = self.outer.depth + 1 if self.outer else 0
+        #: Which save or load it is, once the ranks have agreed on that. Every round carries it.
+        self.identity = ""
         #: The groups whose collectives are in lock-step. Those of any other pass untouched.
         self.channels: dict[Any, Channel] = {group: root}
         self.report: FailureReport | None = None
@@ -56,11 +59,8 @@ class Attempt:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        outer, _local.attempt = current(), self
-        try:
+        with overriding(_local, attempt=self):
             yield
-        finally:
-            _local.attempt = outer
 
     def channel(self, group: Any) -> Channel | None:
         return self.channels.get(dist.group.WORLD if group is None else group)
@@ -79,7 +79,9 @@ class Attempt:
             # A signal's handler starts its call wherever it finds this rank, and its peers.
             patient = self.outer is not None and channel not in self._tried_on
             self._tried_on.add(channel)
-            value, report = channel.exchange(step, value, merge, split, patient=patient)
+            value, report = channel.exchange(
+                step, value, merge, split, patient=patient, identity=self.identity
+            )
             self.has_met = True
             if self.outer:
                 self.outer.has_met = True

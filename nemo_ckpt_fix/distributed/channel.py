@@ -1,6 +1,6 @@
 """Rounds among the ranks of a group, over a binomial tree on the host.
 
-A round goes up the tree and comes back down. It carries a value, the name of the step that each
+A round goes up the tree and comes back down. It carries a value, the call and the step that each
 rank believes it is at, and any failure, so a rank that failed can answer whichever round is next.
 """
 
@@ -27,6 +27,8 @@ Split = Callable[[Any, range], Any]
 #: The caller keeps the deadline, which can move, and closes the link when it has passed.
 _UNTIL_CLOSED = 1e7
 _PAUSE_AFTER_VOID = 0.01
+#: After this long, a rank that waits for its peers to arrive looks for their note in the store.
+_FIRST_LOOK = 1.0
 #: The step whose round climbs the tree once more, so that the first rank is the last to leave it.
 LAST = "last"
 
@@ -48,6 +50,11 @@ class _Message(NamedTuple):
     value: Any
     report: FailureReport | None
     patient: bool
+    #: Which save or load the step belongs to.
+    identity: str = ""
+
+    def place(self, *, in_full: bool) -> str:
+        return f"{self.step!r} of {self.identity or 'no save'}" if in_full else repr(self.step)
 
 
 def add_up(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
@@ -81,6 +88,8 @@ class Channel:
         self.closed: Verdict | None = None
         #: What the ranks are doing, such as "saving '/a/b'".
         self.call = ""
+        #: While the ranks arrive: the name of the note by which one says that it will not come.
+        self.awaited = ""
         self.later_timeout: float | None = None
         self.rounds = 0
         self.bytes_sent = 0
@@ -91,6 +100,7 @@ class Channel:
         self._below = subtrees(self.index, self.size)
         self._queue: deque[tuple[Callable[[float], _Message], Outcome]] = deque()
         self._turn = threading.Lock()
+        self._has_hung_up = False
 
     @property
     def on_host(self) -> bool:
@@ -104,6 +114,7 @@ class Channel:
         split: Split | None = None,
         report: FailureReport | None = None,
         patient: bool = False,
+        identity: str = "",
     ) -> tuple[Any, FailureReport | None]:
         """Merge every rank's value in rank order, and give each the result or the failure report.
 
@@ -114,7 +125,7 @@ class Channel:
         while True:
             if self.closed:
                 raise ChannelClosed(self.closed)
-            own = _Message(step, value, report, patient and time.monotonic() < give_up)
+            own = _Message(step, value, report, patient and time.monotonic() < give_up, identity)
             try:
                 result = self._await(partial(self._round, own, merge, split), step)
             except ChannelClosed as error:
@@ -137,10 +148,18 @@ class Channel:
         self._queue.append((round_, outcome))
         if not try_to_start(lambda: self._drain(_UNTIL_CLOSED), "round"):
             self._drain(self.timeout)
+        look_after = _FIRST_LOOK
+
+        def deadline() -> float:
+            nonlocal look_after
+            if self.awaited and time.monotonic() > wait.since + look_after:
+                look_after *= 2  # Thousands of ranks may be waiting.
+                if self.generation.has_note(self.awaited):
+                    raise ChannelClosed(Verdict("another rank has given it up", is_abandoned=True))
+            return max(wait.since, self.monitor.heard_at) + self.timeout
+
         try:
-            result: _Message = collect(
-                outcome, lambda: max(wait.since, self.monitor.heard_at) + self.timeout
-            )
+            result: _Message = collect(outcome, deadline)
         except Empty:
             text = f"gave up after {self.timeout:g} s {self.monitor.describe(wait)}"
             raise ChannelClosed(Verdict(text)) from None
@@ -211,22 +230,26 @@ class Channel:
         reports = [each.report for each in (own, other) if each.report]
         if reports:
             return _Message(own.step, None, reduce(operator.or_, reports), patient)
-        if own.step == other.step and own.step is not None:
-            return _Message(own.step, merge(own.value, other.value), None, patient)
+        if (own.step, own.identity) == (other.step, other.identity) and own.step is not None:
+            return own._replace(value=merge(own.value, other.value), patient=patient)
         if patient:
             return _Message(None, None, None, patient)
-        text = f"is at {other.step!r} while rank {self.rank} is at {own.step!r}"
+        theirs, ours = (each.place(in_full=own.identity != other.identity) for each in (other, own))
+        text = f"is at {theirs} while rank {self.rank} is at {ours}"
         return _Message(own.step, None, FailureReport((Failure(self.ranks[peer], text),)), patient)
 
     def close(self, error: BaseException) -> Verdict:
         """Hang up, so that no peer waits for this rank. Returns what all ranks will say."""
-        own = Verdict(f"rank {self.rank} was interrupted by {type(error).__name__}")
+        text = f"rank {self.rank} was interrupted by {type(error).__name__}"
+        own = Verdict(text, is_abandoned=True)
         own = (error.verdict if isinstance(error, ChannelClosed) else own)._replace(call=self.call)
-        if self.size > 1 and not self.closed:
-            self.closed = own
-            self.closed = self.generation.end(own)
+        # Not by `closed`: an interrupt may have cut an earlier try short.
+        if self.size > 1 and not self._has_hung_up:
+            self.closed = self.closed or own
+            self.closed = self.generation.end(self.closed)
             with suppress(TimeoutError):
                 within(BRIEFLY, self.link.close)
             for each in self.subgroups.values():
                 each.close(ChannelClosed(self.closed))
+            self._has_hung_up = True
         return self.closed or own

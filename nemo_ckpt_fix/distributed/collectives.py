@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 import wrapt
 
+from ..undo import Finally, holding
 from .attempt import Attempt, current
 from .channel import Channel
 
@@ -252,41 +253,41 @@ def _redirect(
 
 
 _lock = threading.RLock()  # A signal's handler may save.
-_users = 0
+#: The attempts that need the wrappers in place.
+_users: set[Attempt] = set()
 _wrappers: dict[str, Any] = {}
 
 
-def _count_users(change: int) -> None:
-    global _users
-    with _lock:
-        _users += change
+def _set_use(attempt: Attempt, is_used: bool) -> None:
+    with holding(_lock):
+        if is_used:
+            _users.add(attempt)
+        else:
+            _users.discard(attempt)
         for describe in _REDIRECTED:
             name = describe.__name__
             if _users and name not in _wrappers:
-                wrapper = wrapt.FunctionWrapper(getattr(dist, name), partial(_redirect, describe))
-                setattr(dist, name, wrapper)
-                _wrappers[name] = wrapper
-            elif not _users and name in _wrappers:
-                wrapper = _wrappers.pop(name)
-                # Under another tool's wrapper ours has to stay, and passes every call through.
-                if getattr(dist, name) is wrapper:
-                    setattr(dist, name, wrapper.__wrapped__)
+                original = getattr(dist, name)
+                _wrappers[name] = wrapt.FunctionWrapper(original, partial(_redirect, describe))
+            if (wrapper := _wrappers.get(name)) is None:
+                continue
+            # Under another tool's wrapper ours has to stay, and passes every call through.
+            if any(getattr(dist, name) is each for each in (wrapper, wrapper.__wrapped__)):
+                setattr(dist, name, wrapper if _users else wrapper.__wrapped__)
+            if not _users:
+                del _wrappers[name]
 
 
 @contextmanager
-def redirected() -> Iterator[None]:
-    _count_users(1)
-    try:
+def redirected(attempt: Attempt) -> Iterator[None]:
+    with Finally(partial(_set_use, attempt, False)):
+        _set_use(attempt, True)
         yield
-    finally:
-        _count_users(-1)
 
 
 @contextmanager
-def restored() -> Iterator[None]:
+def restored(attempt: Attempt) -> Iterator[None]:
     """Put torch's functions back within an attempt: torch.compile knows them by identity."""
-    _count_users(-1)
-    try:
+    with Finally(partial(_set_use, attempt, True)):
+        _set_use(attempt, False)
         yield
-    finally:
-        _count_users(1)

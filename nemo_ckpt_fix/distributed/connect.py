@@ -6,7 +6,7 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -40,10 +40,13 @@ def alone(timeout: float | None = None) -> Channel:
     return Channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
 
 
-def channel_of(group: Any, timeout: float | None = None) -> Channel:
-    """The first call for a group, and the first after a break, is a collective.
+def channel_of(
+    group: Any, timeout: float | None = None, call: str = "", awaited: str = ""
+) -> Channel:
+    """Return a group's channel. The first call, and the first after a break, is a collective.
 
-    `timeout` shortens the deadline until the end of the next round.
+    `timeout` shortens the deadline until the end of the next round. The other two arguments
+    become the channel's attributes of the same names.
     """
     known: Any = distributed_c10d._world.pg_map
     for destroyed in [each for each in _channels if each not in known]:
@@ -52,6 +55,7 @@ def channel_of(group: Any, timeout: float | None = None) -> Channel:
     timeout = min(usual, timeout or usual)
     channel = _channels.get(group)
     if channel and channel.closed:
+        channel.close(ChannelClosed(channel.closed))
         lost = channel.closed.lost
         if lost is not None and not channel.generation.has_left(lost):
             raise ChannelClosed(channel.closed)
@@ -62,13 +66,21 @@ def channel_of(group: Any, timeout: float | None = None) -> Channel:
         else:
             # Another tool's stand-in for a group has no store of its own.
             store = known[group if group in known else dist.group.WORLD][1]
-        channel = _channels[group] = _open(ranks, store, timeout)
+        channel = _open(group, ranks, store, timeout, call, awaited)
     channel.timeout, channel.later_timeout = timeout, usual
+    channel.call, channel.awaited = call, awaited
     return channel
 
 
-def existing_channel(group: Any) -> Channel | None:
-    return _channels.get(group)
+def leave_note(group: Any, name: str) -> None:
+    """Tell the ranks that wait for this one in a call, or for an async save, to stop waiting."""
+    if group is not None and (channel := _channels.get(group)):
+        channel.generation.leave_note(name)
+
+
+def has_note(group: Any, name: str) -> bool:
+    channel = None if group is None else _channels.get(group)
+    return channel is not None and channel.generation.has_note(name)
 
 
 def subgroup_of(root: Channel, group: Any) -> Channel | None:
@@ -79,12 +91,13 @@ def subgroup_of(root: Channel, group: Any) -> Channel | None:
     if ranks not in root.subgroups:
         if not set(ranks) <= set(root.ranks):
             return None
-        channel = alone(root.timeout)
-        if len(ranks) > 1:
+        if len(ranks) == 1:
+            root.subgroups[ranks] = alone(root.timeout)
+        else:
             generation = Generation(root.generation.store, _digest(ranks), root.rank)
             channel = Channel(ranks, root.rank, root.timeout, generation)
-            _set_up(channel, network.host_of(generation.store))
-        root.subgroups[ranks] = channel
+            keep = partial(root.subgroups.__setitem__, ranks, channel)
+            _set_up(channel, network.host_of(generation.store), keep)
     root.subgroups[ranks].timeout = root.timeout
     return root.subgroups[ranks]
 
@@ -131,9 +144,11 @@ def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
     return own or connect(*address)
 
 
-def _open(ranks: list[int], store: Any, timeout: float) -> Channel:
+def _open(
+    group: Any, ranks: list[int], store: Any, timeout: float, call: str, awaited: str
+) -> Channel:
     if len(ranks) == 1:
-        return alone(timeout)
+        return _channels.setdefault(group, alone(timeout))
     shared, rank = dist.PrefixStore(f"nemo_ckpt_fix/{_digest(ranks)}", store), log.rank()
     while True:
         try:
@@ -142,16 +157,18 @@ def _open(ranks: list[int], store: Any, timeout: float) -> Channel:
             text = f"the rendezvous store does not answer, so its host died or hangs ({error})"
             raise ChannelClosed(Verdict(text)) from None
         channel = Channel(ranks, rank, timeout, generation)
+        channel.call, channel.awaited = call, awaited
         try:
-            _set_up(channel, network.host_of(store))
-        except ChannelClosed:
+            _set_up(channel, network.host_of(store), partial(_channels.__setitem__, group, channel))
+        except ChannelClosed as error:
             if not generation.is_stale():
-                raise
+                raise ChannelClosed(channel.closed or error.verdict) from None
         else:
             return channel
 
 
-def _set_up(channel: Channel, store_host: str | None) -> None:
+def _set_up(channel: Channel, store_host: str | None, keep: Callable[[], object]) -> None:
+    """Connect the ranks, or hang up. `keep` stores the channel, whose links close with it."""
     named = routed = None
     if not os.environ.get("GLOO_SOCKET_IFNAME"):
         with suppress(TimeoutError):  # A name server may not answer.
@@ -172,6 +189,7 @@ def _set_up(channel: Channel, store_host: str | None) -> None:
             if os.environ.get("GLOO_SOCKET_IFNAME"):
                 addresses = [None] * len(addresses)
             _connect_gloo(channel, addresses)
+        keep()
     except BaseException as error:
         channel.close(error)
         raise

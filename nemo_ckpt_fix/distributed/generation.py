@@ -27,6 +27,12 @@ class Verdict(NamedTuple):
     lost: int | None = None
     #: The call that was given up.
     call: str = ""
+    #: A rank has left that call alive and well, as after an interrupt.
+    is_abandoned: bool = False
+
+    def is_of_another_call(self, call: str) -> bool:
+        """Say whether a rank that has yet to meet its peers in that call should try again."""
+        return self.is_abandoned and self.call != call
 
 
 class Generation:
@@ -71,6 +77,14 @@ class Generation:
     def has_left(self, rank: int) -> bool:
         """A rank that is alive says so when it finds its channel broken."""
         return self._appears(self.store, f"left/{rank}", BRIEFLY)
+
+    def leave_note(self, name: str) -> None:
+        """Tell every generation that this rank has given up a call, or an async save."""
+        with suppress(RuntimeError, OSError):
+            within(BRIEFLY, lambda: self._shared.set(f"given up/{name}", "1"))
+
+    def has_note(self, name: str) -> bool:
+        return self._appears(self._shared, f"given up/{name}", 0)
 
     def has_successor(self, seconds: float) -> bool:
         return self._appears(self._shared, f"{int(self._name) + 1}/joined", seconds)

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -15,16 +15,16 @@ import torch.distributed as dist
 from .. import metrics, progress, settings
 from ..log import logger, rank
 from ..stock_errors import Combined, combine
+from ..undo import Finally, interruptible
 from . import collectives, connect
+from .arrival import LeftBehind, Poll, meet
 from .attempt import Aborted, Attempt, current
+from .calls import ALONE, Call, resolved, shared_group
 from .channel import LAST, Channel, ChannelClosed
 from .failures import FailureReport, interruption, original
-from .turns import turn
+from .turns import Turn, turn
 
 T = TypeVar("T")
-
-#: In place of a group, for a call that upstream lets a single rank make.
-ALONE = object()
 
 
 @dataclass
@@ -49,25 +49,37 @@ class LockStep:
     timeout: float | None = None
     #: The first rank returns only once all others know that the call has succeeded.
     leader_last: bool = False
+    #: A save, a load or a poll. The ranks begin by proving that they are all in this one.
+    call: Call | Poll | None = None
+    #: The attempt that this rank may be leaving while its peers still wait in it.
+    _unfinished: Attempt | None = field(default=None, init=False)
 
+    @interruptible
     def run(self, body: Callable[[Attempt], T]) -> T:
-        group = dist.group.WORLD if self.group is None else self.group
-        if group is None or group is ALONE:
-            return self._run(ALONE, body)
-        if dist.get_world_size(group) == 1:  # Its rounds send nothing, and so cannot mix.
-            return self._run(group, body)
-        with turn(group, self.what, self.error, self.timeout):
-            return self._run(group, body)
+        group = resolved(self.group)
+        with ExitStack() as stack:
+            if isinstance(self.call, Call):
+                place = self.call.turn
+                place.wait(self.what, self.error, self.timeout)
+            else:
+                place = stack.enter_context(
+                    turn(shared_group(self.group), self.what, self.error, self.timeout)
+                )
+            with Finally(self._hang_up_if_unfinished):
+                return self._run(ALONE if group is None else group, place, body)
 
-    def _run(self, group: Any, body: Callable[[Attempt], T]) -> T:
-        number, may_reconnect = 0, current() is None
+    def _run(self, group: Any, place: Turn, body: Callable[[Attempt], T]) -> T:
+        is_outermost = may_reconnect = current() is None
+        number = 0
         while True:
-            attempt, began = None, time.monotonic()
+            attempt, began, name = None, time.monotonic(), self._name
             try:
-                attempt = Attempt(group, self._root(group), number, self.retry)
+                place.awaits_peers = True
+                attempt = self._unfinished = Attempt(group, self._root(group), number, self.retry)
+                place.channel = attempt.root
                 with ExitStack() as stack:
                     try:
-                        return self._try(body, attempt, stack)
+                        return self._try(body, attempt, place, stack)
                     except Aborted:
                         pass
                     except BaseException as error:  # torch's CheckpointException is no Exception.
@@ -77,19 +89,31 @@ class LockStep:
                     report = attempt.propagate()
                     self._recover(attempt, report)
             except Aborted:
+                self._unfinished = None
                 raise
+            except LeftBehind as error:
+                self._unfinished = None
+                self._run_quietly(self.rollback)
+                self._raise_lost_contact(error, None)
             except ChannelClosed as error:
+                is_arriving = is_outermost and place.awaits_peers
+                if is_arriving and error.verdict.is_of_another_call(name):
+                    continue
                 if attempt and may_reconnect and not (attempt.has_met or number):
                     may_reconnect = False
                     if connect.was_given_up_earlier(attempt.root, time.monotonic() - began):
                         continue
-                self._hang_up(attempt, error)
+                self._hang_up(error)
                 self._raise_lost_contact(error, attempt.error if attempt else None)
             except BaseException as error:
-                self._hang_up(attempt, error)
+                self._hang_up(error)
                 raise
             self._retry_or_raise(attempt, report)
             number += 1
+
+    @property
+    def _name(self) -> str:
+        return f"{self.what} {self.call.name}" if self.call else self.what
 
     def _root(self, group: Any) -> Channel:
         if group is ALONE:
@@ -98,16 +122,21 @@ class LockStep:
         # Within another call, a closed channel must fail that call too, not be opened anew.
         if outer and group in outer.channels:
             return outer.channels[group]
-        root = connect.channel_of(group, self.timeout)
-        root.call = self.what
+        awaited = self.call.note if self.call else ""
+        root = connect.channel_of(group, self.timeout, self._name, awaited)
         progress.set_timeout(root.later_timeout or root.timeout)
         return root
 
-    def _try(self, body: Callable[[Attempt], T], attempt: Attempt, stack: ExitStack) -> T:
+    def _try(
+        self, body: Callable[[Attempt], T], attempt: Attempt, place: Turn, stack: ExitStack
+    ) -> T:
         root = attempt.root
         stack.enter_context(attempt.entered())
-        stack.enter_context(collectives.redirected())
+        stack.enter_context(collectives.redirected(attempt))
         stack.enter_context(root.monitor.watching(root.timeout))
+        if self.call:
+            meet(attempt, self.call)
+        root.awaited, place.awaits_peers = "", False
         # Numbered, so that a subgroup cannot take this call for one that it has interrupted.
         call = attempt.round("subgroups", root.rounds) if self.subgroups else None
         for group in self.subgroups:
@@ -117,7 +146,14 @@ class LockStep:
                 attempt.round(f"subgroups of call {call}", channel=side)
         result = body(attempt)
         attempt.round(LAST if self.leader_last else "done")
+        self._settle()
         return result
+
+    def _settle(self) -> None:
+        """Note that all ranks have ended the call together."""
+        self._unfinished = None
+        if self.call:
+            self.call.is_settled = True
 
     def _recover(self, attempt: Attempt, report: FailureReport) -> None:
         self._run_quietly(self.rollback)
@@ -141,12 +177,18 @@ class LockStep:
             )
             return None
 
-    def _hang_up(self, attempt: Attempt | None, error: BaseException) -> None:
-        if attempt:
-            attempt.root.close(error)
-        self._run_quietly(self.rollback)
+    def _hang_up_if_unfinished(self) -> None:
+        """Hang up if an interrupt has arrived while this rank was handling something else."""
+        if self._unfinished:
+            self._hang_up(KeyboardInterrupt())
 
-    def _raise_lost_contact(self, error: ChannelClosed, own: BaseException | None) -> NoReturn:
+    def _hang_up(self, error: BaseException) -> None:
+        if self._unfinished:
+            self._unfinished.root.close(error)
+        self._run_quietly(self.rollback)
+        self._unfinished = None
+
+    def _raise_lost_contact(self, error: BaseException, own: BaseException | None) -> NoReturn:
         if isinstance(own, Combined):
             raise own from own.__cause__
         cause = own and original(own)
@@ -158,11 +200,13 @@ class LockStep:
     def _retry_or_raise(self, attempt: Attempt, report: FailureReport) -> None:
         config, root, own = settings.current(), attempt.root, attempt.error
         if isinstance(own, Combined):
+            self._settle()
             raise own  # A call within this one has said it all, on every rank.
         culprits = tuple(dict.fromkeys(each.rank for each in report.failures))
         # Where only some ranks failed in a collective, the others' kernels are still waiting.
         curable = attempt.retry and report.transient and report.inside in (0, root.size)
         if not curable or attempt.number >= config.retries:
+            self._settle()
             tries = f" after {attempt.number + 1} attempts" if attempt.number else ""
             relayed = own is None or hasattr(own, "failures")
             cause = report.failures[0].rebuild() if relayed and culprits else own and original(own)

@@ -3,15 +3,16 @@
 It touches the store only once a call is long.
 """
 
-import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from queue import Empty
 from typing import Any, NamedTuple
 
 from ..log import logger
 from ..progress import STORAGE
-from ..threads import try_to_start, within
+from ..threads import Outcome, try_to_start, within
+from ..undo import Finally
 from .generation import BRIEFLY
 
 
@@ -34,6 +35,13 @@ class Wait(NamedTuple):
     since: float
 
 
+def _arrives(signal: Outcome, seconds: float) -> bool:
+    with suppress(Empty):
+        signal.get(timeout=seconds)
+        return True
+    return False
+
+
 class Monitor:
     def __init__(self, store: Any, ranks: Sequence[int], rank: int) -> None:
         self._store, self._ranks, self._rank = store, ranks, rank
@@ -46,18 +54,20 @@ class Monitor:
 
     @contextmanager
     def watching(self, timeout: float) -> Iterator[None]:
-        stop, thread = threading.Event(), None
-        if not self._watching and len(self._ranks) > 1:
-            thread = try_to_start(lambda: self._watch(stop, min(60.0, timeout / 3)), "watch")
-        if thread is None:
+        if self._watching or len(self._ranks) == 1:
             yield
             return
-        self._watching = True
-        try:
-            yield
-        finally:
+        stop = Outcome()
+
+        def end() -> None:
             self._watching = False
-            stop.set()
+            stop.put(None)
+
+        with Finally(end):
+            self._watching = True
+            thread = try_to_start(lambda: self._watch(stop, min(60.0, timeout / 3)), "watch")
+            yield
+        if thread:
             thread.join(1)
 
     def describe(self, wait: Wait) -> str:
@@ -76,9 +86,9 @@ class Monitor:
             text += "; is nemo_ckpt_fix loaded there, with the same fixes (mpirun needs -x)?"
         return text
 
-    def _watch(self, stop: threading.Event, warn_every: float) -> None:
+    def _watch(self, stop: Outcome, warn_every: float) -> None:
         tick, answered, warnings = warn_every / 4, None, 0
-        while not stop.wait(tick):
+        while not _arrives(stop, tick):
             wait, now = self.wait, time.monotonic()
             with suppress(RuntimeError, OSError):  # For the waiting thread to report.
                 if wait is None and now < STORAGE.until + tick:

@@ -8,6 +8,7 @@ import torch
 
 from ..distributed import headroom
 from ..distributed.attempt import Attempt
+from ..distributed.calls import resolved
 from ..distributed.lockstep import LockStep
 from ..errors import GateError
 from ..patching import gates
@@ -33,8 +34,10 @@ def gate(module: ModuleType) -> None:
         raise GateError("_state_dict_v2() takes arguments")
 
 
-def state_dict_v2(wrapped: Any, adam: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def state_dict_v2(wrapped: Any, adam: Any, args: Any, kwargs: Any) -> Any:
     what, group = "gathering the optimizer's state", adam.distributed_process_group
+    if group is not None and resolved(group) is None:
+        return wrapped(*args, **kwargs)
     with torch.no_grad():
         # Not retried: Apex cannot resume either step from the middle.
         state_dict, outputs = LockStep(what, group).run(lambda attempt: _begin(adam, attempt))

@@ -163,7 +163,11 @@ PATCHES = (
     _host_torch(SAVE, f"{_MCORE}.strategies.common", "SaveByStream"),
     Patch(DCP, _TORCH, f"{_DCP}.save", "gate", {
         "state_dict_saver._save_state_dict": "save_state_dict",
+    }),
+    Patch(DCP, _TORCH, f"{_DCP}.ordering", "gate", {
+        "state_dict_saver.save": "save",
         "state_dict_saver.async_save": "async_save",
+        "save": "save",
         "async_save": "async_save",
     }),
     Patch(DCP, _TORCH, f"{_DCP}.load", "gate", {
@@ -181,9 +185,9 @@ PATCHES = (
         "LocalCheckpointManager._my_ckpt_ids": "my_ckpt_ids",
         "torch": "SealingTorch",
     }),
-    *(Patch(EXIT, module, f"{_DCP}.shutdown", "gate", {
-        "torch.distributed.destroy_process_group": "destroy_process_group",
-    }) for module in (f"{_MCORE}.serialization", f"{_NVRX}.core")),
+    Patch(EXIT, _TORCH, f"{_DCP}.shutdown", "gate", {
+        "state_dict_saver.dist.destroy_process_group": "destroy_process_group",
+    }),
     *_framework("megatron.training", "config.container.ConfigContainerBase", {
         "load_args_from_checkpoint?": "load_checkpoint",
         "_resolve_load_iteration?": "resolve_iteration",

@@ -13,13 +13,14 @@ import wrapt
 from ..checkpoint import local_load
 from ..checkpoint.lineage import HISTORY
 from ..checkpoint.local_save import LocalSave, sealing
-from ..checkpoint.save import write
-from ..dcp.common import overriding
+from ..checkpoint.writing import write
+from ..distributed import calls
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..patching import gates
 from ..storage import locate
 from ..transfer import gpu
+from ..undo import interruptible, overriding, setting
 from . import catalog
 from .dcp import shutdown
 from .megatron.calls import to_search
@@ -41,13 +42,24 @@ def manager_gate(module: ModuleType) -> None:
     gates.need(gates.words(manager.find_latest), "globally_available_ids", manager.__name__)
 
 
+@interruptible
 def save(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+    return calls.numbered(
+        None,
+        # Each rank has a directory of its own, so only the iteration tells two saves apart.
+        lambda: ("", dict(gates.bind(wrapped, args, kwargs).arguments)),
+        lambda call: _save(call, wrapped, manager, args, kwargs),
+    )
+
+
+def _save(call: calls.Call, wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments
     is_known = hasattr(manager, "local_ckpt_dir") and not gates.changed(manager, "_save_fn")
     if not (is_known and catalog.is_applied(catalog.LOCAL)):
+        call.leave_to_stock()
         return _save_as_upstream(manager, given["is_async"], lambda: wrapped(*args, **kwargs))
     undo = functools.partial(manager._cleanup_failed_save, given["iteration"])
-    whole = LocalSave(locate(manager.local_ckpt_dir), undo, _errors(), _subgroups(manager))
+    whole = LocalSave(call, locate(manager.local_ckpt_dir), undo, _errors(), _subgroups(manager))
     write_file = functools.partial(_write_file, manager)
 
     def blocking() -> Any:
@@ -85,11 +97,8 @@ def _save_as_upstream(manager: Any, is_async: bool, call: Any) -> Any:
 
 
 def _as_part_of_a_save(call: Any) -> Any:
-    token = _is_saving.set(True)
-    try:
+    with setting(_is_saving, True):
         return call()
-    finally:
-        _is_saving.reset(token)
 
 
 def _write_file(manager: Any, state: object, name: object) -> None:
@@ -136,6 +145,7 @@ def find_latest(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> int:
     return latest
 
 
+@interruptible
 def load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     HISTORY.note_load(None)
     strategy = manager.repl_strategy

@@ -43,6 +43,10 @@ class BucketPath(StoragePath):
     def parent(self) -> StoragePath:
         return self if self.path.count("/") == 2 else super().parent
 
+    def has_replicas(self) -> bool:
+        client, _ = msc.resolve_storage_client(self.path)
+        return bool(getattr(client, "replicas", None))
+
     def request(self, call: Callable[[Any, str], T], size: int = 0) -> T:
         """Make one request, given the client and the key, that moves that many bytes."""
         global _is_stalled

@@ -129,6 +129,10 @@ class StoragePath(ABC):
     def refresh(self) -> None:  # noqa: B027
         """Make this host forget what it has cached of a file, so that a look is at storage."""
 
+    def has_replicas(self) -> bool:
+        """Say whether reads go to other copies of this storage first."""
+        return False
+
     def absolute(self) -> "StoragePath":
         return self
 

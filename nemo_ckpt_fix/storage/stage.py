@@ -7,12 +7,13 @@ commit.py has the rules.
 import time
 from contextlib import suppress
 
-from ..errors import CheckpointError, Damage, Unknown
+from ..errors import Damage, Unknown
 from ..format import journal as journals
 from ..format import layout
 from ..format.journal import Identity, Journal
 from ..format.layout import INDEX, MARKER
 from ..log import logger
+from ..stock_errors import combine
 from .paths import StoragePath
 
 _POLL = 0.1
@@ -127,7 +128,7 @@ def _help(stage: Stage, defer: bool) -> None:
                 time.sleep(_POLL)
     except (OSError, Damage, Unknown) as error:
         if stage.is_pending():
-            raise CheckpointError(
+            raise combine(
                 f"a save to {str(stage.destination)!r} is in the middle of its commit, or was cut"
                 f" short there, and this process cannot finish it: {error}. Its files are in"
                 f" {str(stage.root)!r}."

@@ -13,6 +13,7 @@ import torch
 from .. import log, settings, threads
 from ..format import records
 from ..settings import MIB
+from ..undo import holding
 from . import memory
 
 SLAB = 16 * MIB
@@ -68,7 +69,7 @@ class Pool:
 
     def take(self, count: int, device: torch.device | None) -> list[Slab]:
         """Slabs that nobody else can see, pinned for `device` if it is a GPU."""
-        with self._lock:
+        with holding(self._lock):
             self._largest = max(self._largest, count)
             kept, self._free = self._free[:count], self._free[count:]
         fresh = [Slab() for _ in range(count - len(kept))]
@@ -79,7 +80,7 @@ class Pool:
     def give(self, slabs: list[Slab]) -> None:
         """Only for slabs that no thread and no GPU copy can still reach."""
         pinned, keep_mb = [slab for slab in slabs if slab.pinned], settings.current().keep_mb
-        with self._lock:
+        with holding(self._lock):
             limit = self._largest if keep_mb is None else keep_mb * MIB // SLAB
             self._free += pinned[: max(limit - len(self._free), 0)]
         if self._free and memory.is_short():
@@ -87,7 +88,7 @@ class Pool:
             self.release()
 
     def release(self) -> int:
-        with self._lock:
+        with holding(self._lock):
             freed, self._free, self._largest = self._free, [], 0
         return len(freed) * SLAB
 

@@ -51,6 +51,8 @@ class Job:
     ) -> None:
         self.folder, self.size, self.function = folder, size, function
         self.progress = Progress(f"saving {str(folder)!r}: the ranks have written")
+        #: Of its save, if that is an async one of all ranks, which has to be finalized by all.
+        self.save_id = ""
         self._slot = Slot()
         self._gpu = gpu.current()
         self._is_started = False

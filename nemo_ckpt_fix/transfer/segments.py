@@ -25,6 +25,8 @@ class Deferred(NamedTuple):
 
     make: Callable[[], torch.Tensor | bytes]
     size: int
+    #: What it makes is a copy on the host, which nobody else sees.
+    is_copy: bool = False
 
 
 #: A tensor, or a record that is already serialized.
@@ -148,6 +150,8 @@ def _place(plain: list[Piece], slab: Slab, copy: Copy) -> list[slice]:
 def _private_copy(item: Item) -> torch.Tensor | bytes:
     """Bring an item to host memory that nobody else sees."""
     if isinstance(item, Deferred):
+        if item.is_copy:
+            return item.make()
         # One at a time, as planners expect and as a full GPU needs. The job has the deadline.
         with _making:
             return _private_copy(item.make())
@@ -193,14 +197,14 @@ def file_count(nbytes: int, world: int) -> int:
 
 
 def partition(pieces: Sequence[Piece], files: int) -> list[list[Piece]]:
-    """Even shares, none empty."""
+    """Share the pieces out evenly. Where there are too few, some shares are empty."""
     shares: list[list[Piece]] = [[] for _ in range(files)]
     loads = [(0, index) for index in range(files)]
     for piece in sorted(pieces, key=operator.attrgetter("size"), reverse=True):
         load, index = loads[0]
         shares[index].append(piece)
         heapq.heapreplace(loads, (load + piece.size, index))
-    return [share for share in shares if share]
+    return shares
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -239,7 +243,8 @@ def cut(pieces: Sequence[Piece]) -> list[Segment]:
             last.pieces.append(part)
             last.size += part.size
             last.gpu, start = gpu or last.gpu, stop
-    return [segment for segment in segments if segment.pieces] + unusual
+    # Even a file of nothing needs a segment, with which it is created.
+    return [segment for segment in segments if segment.pieces] + unusual or [Segment()]
 
 
 def batches(segments: list[Segment]) -> list[list[Segment]]:

@@ -16,12 +16,14 @@ from ..storage.paths import Buffer, Sink, StoragePath, name_file, should_retry
 from . import buffers, gpu
 from .buffers import POOL, Slab
 from .drain import Drain
+from .feeder import Feeder
 from .job import ACTIVE, Job, Location, Written
 from .pipeline import Pipeline
 from .segments import Prepared, Segment, batches
 
 #: How long to wait for a thread that is stuck in a system call before leaving it behind.
 _JOIN_TIMEOUT = 10.0
+_MAX_OPEN_FILES = 64
 
 
 class DataFile:
@@ -92,10 +94,11 @@ class WriteJob(Job):
     """Until snapshot() is called, it reads the caller's tensors as they are when it runs."""
 
     def __init__(
-        self, folder: StoragePath, files: dict[str, list[Segment]], *, exclusive: bool
-    ) -> None:
+        self, folder: StoragePath, files: dict[str, list[Segment]], *, exclusive: bool,
+        feeder: Feeder | None = None,
+    ) -> None:  # fmt: skip
         """With `exclusive`, a file that some other save has put there is an error."""
-        self._files, self._exclusive = files, exclusive
+        self._files, self._exclusive, self._feeder = files, exclusive, feeder
         super().__init__(folder, sum(segment.size for segment in self._segments()))
         self._snapshot: list[Slab] | None = None
         self._drain: Drain | None = None
@@ -123,6 +126,17 @@ class WriteJob(Job):
         self._snapshot, self._drain = slabs, drain
         ACTIVE.add(self)
 
+    def start(self) -> None:
+        """Start writing. With a feeder, this thread is needed until the writing has ended."""
+        feeder = self._feeder
+        super().start()
+        if feeder:
+            feeder.serve(self._is_still_running)
+
+    def _is_still_running(self) -> bool:
+        self.wait(0)
+        return self.running
+
     def finish(self, timeout: float | None = None) -> None:
         super().finish(timeout)
         if self._drain and not self._is_started:
@@ -144,11 +158,14 @@ class WriteJob(Job):
 
     def _stop(self, error: BaseException) -> None:
         super()._stop(error)
+        if feeder := self._feeder:
+            feeder.close()
         for file in self._open:
             file.fail(error)
 
     def _release(self) -> None:
         slabs, self._snapshot, self._files, self._open = self._snapshot, None, {}, []
+        self._feeder = None
         # After a failure a copy from the GPU, or a forked writer, may still be using them.
         if slabs and isinstance(self._outcome(), Written):
             POOL.give(slabs)
@@ -174,7 +191,10 @@ class WriteJob(Job):
         self._open = [DataFile(self.folder / n, self._files[n], self._exclusive) for n in names]
         # Each file's batches in order, so that a thread only ever waits for a running one.
         columns = [[(file, index) for index in range(len(file.batches))] for file in self._open]
-        tasks = [task for row in itertools.zip_longest(*columns) for task in row if task]
+        tasks = []
+        for first in range(0, len(columns), _MAX_OPEN_FILES):
+            rows = itertools.zip_longest(*columns[first : first + _MAX_OPEN_FILES])
+            tasks += [task for row in rows for task in row if task]
         with self._pipeline(len(tasks)) as pipeline:
             for file, index in tasks:
                 pipeline.submit(functools.partial(self._write_batch, pipeline, file, index))

@@ -17,7 +17,6 @@ import nemo_ckpt_fix
 from nemo_ckpt_fix import CheckpointError, DamagedCheckpointError
 from nemo_ckpt_fix.storage.verify import verify
 from rig import (
-    caught,
     damage,
     faults,
     inherited_path,
@@ -29,17 +28,7 @@ from rig import (
     run,
     values,
 )
-from rig.plain import loaded_step, modes, reload, save, state
-
-
-def raised_by(call, *args, **kwargs):
-    with pytest.raises(BaseException) as raised:
-        call(*args, **kwargs)
-    return raised.value
-
-
-def on_stock(function, **options):
-    return launch(function, **{"patched": False, "hang_after": 5} | options)
+from rig.plain import loaded_step, modes, on_stock, raised_by, reload, save, state
 
 
 @modes
@@ -102,7 +91,7 @@ def test_an_error_on_any_of_a_writers_threads_is_raised(tmp_path, single_file_pe
 
     on_stock(lambda _: write(tmp_path / "stock"))  # Up to torch 2.15 it even reports success.
     assert reload(tmp_path / "stock") != 1 or torch.__version__ >= "2.16"
-    errors = run(lambda _: str(caught(write, tmp_path / "patched")))
+    errors = run(lambda _: str(raised_by(write, tmp_path / "patched")))
     assert all("No space left" in error for error in errors)
     assert reload(tmp_path / "patched") == 1
 

@@ -126,8 +126,26 @@ def test_an_async_save_fails_at_every_round(tmp_path):
             assert (loaded_step(tmp_path), leftovers(tmp_path)) == (step, [])
 
         # Polling and the commit run on the host alone, so no allocation can fail in them.
-        polling = ("writing", "superseded", "written", "all_reduce")
-        spared = (*polling, "files", "tally", "committed", "cleaned", "done", "last")
+        polling = (
+            "arrive",
+            "writing",
+            "call index",
+            "finalize",
+            "superseded",
+            "written",
+            "all_reduce",
+        )
+        spared = (
+            *polling,
+            "files",
+            "tally",
+            "committed",
+            "linked",
+            "renamed",
+            "cleaned",
+            "done",
+            "last",
+        )
         return at_every_round(lambda n: save(state(n), tmp_path, mcore.DEFAULT), check, spared)
 
     assert run(sweep)[0] == reload(tmp_path) > 12

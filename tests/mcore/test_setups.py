@@ -8,7 +8,6 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-import torch.testing._internal.distributed.fake_pg
 
 from rig import faults, launch, mcore, run, values
 from rig.mcore import MINOR, dc, folders, loaded_step, on_stock, reload, save, state
@@ -40,12 +39,10 @@ def test_agents_that_have_counted_different_numbers_of_restarts(tmp_path):
 
 
 def test_a_store_that_outlives_jobs_of_other_sizes_which_died_half_way(tmp_path):
-    def job(rank, world, step, absent=()):
-        dist.barrier()  # A peer may still be connecting.
-        dist.destroy_process_group()
-        group_store = dist.FileStore(str(tmp_path / "store"), -1)
+    def job(rank, step, absent=()):
         # Only torch's own keys are new, as under torchrun.
-        dist.init_process_group("fake", store=group_store, rank=rank, world_size=world)
+        group_store = dist.FileStore(str(tmp_path / "store"), -1)
+        dist.distributed_c10d._world.pg_map[dist.group.WORLD] = "gloo", group_store
         if rank in absent:
             faults.wait_for(lambda: False)
         if absent:
@@ -54,7 +51,7 @@ def test_a_store_that_outlives_jobs_of_other_sizes_which_died_half_way(tmp_path)
 
     (path,) = folders(tmp_path, "ckpt")
     for step, (world, absent) in enumerate([(2, [0]), (3, []), (3, [1]), (2, []), (3, [])]):
-        play = functools.partial(job, world=world, step=step, absent=absent)
+        play = functools.partial(job, step=step, absent=absent)
         outcomes = launch(play, world=world, settings=QUICK, hang_after=0.2 if absent else None)
         if not absent:
             values(outcomes)

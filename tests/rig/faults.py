@@ -14,7 +14,13 @@ import torch.distributed as dist
 
 from nemo_ckpt_fix.distributed.attempt import Attempt, current
 
-_AUDITED = {"os.rename": "rename", "os.mkdir": "mkdir", "os.remove": "unlink", "os.rmdir": "rmdir"}
+_AUDITED = {
+    "os.rename": "rename",
+    "os.link": "link",
+    "os.mkdir": "mkdir",
+    "os.remove": "unlink",
+    "os.rmdir": "rmdir",
+}
 _COLLECTIVES = (
     "barrier", "all_gather_object", "gather_object", "scatter_object_list",
     "broadcast_object_list", "all_reduce", "broadcast",

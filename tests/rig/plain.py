@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed._tensor import DTensor, Shard, init_device_mesh
 
 from nemo_ckpt_fix.testing import shims
-from rig import reloaded
+from rig import launch, reloaded
 
 HAS_NVRX = importlib.util.find_spec("nvidia_resiliency_ext") is not None
 if HAS_NVRX:
@@ -23,6 +23,9 @@ if HAS_NVRX:
 #: torch's save, its async_save on a thread, and nvidia-resiliency-ext's async plan.
 MODES = ["sync", "thread", *["nvrx"] * HAS_NVRX]
 modes = pytest.mark.parametrize("mode", MODES)
+has_stagers = pytest.mark.skipif(
+    "async_stager" not in inspect.signature(dcp.async_save).parameters, reason="needs a newer torch"
+)
 KEYS = "w0", "w1", "w2"
 
 
@@ -92,6 +95,17 @@ def loaded_step(path, rows=1200, into=None, **options):
 
 def reload(path, world=2, patched=False, env=None, **shape):
     return reloaded(lambda _: loaded_step(path, **shape), world=world, patched=patched, env=env)
+
+
+def on_stock(function, **options):
+    return launch(function, **{"patched": False, "hang_after": 5} | options)
+
+
+def raised_by(call, *args, **kwargs):
+    """What a call raises. torch's CheckpointException is no Exception."""
+    with pytest.raises(BaseException) as raised:
+        call(*args, **kwargs)
+    return raised.value
 
 
 def takes(function, parameter):

@@ -11,8 +11,10 @@ from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from nemo_ckpt_fix.checkpoint import transaction
-from nemo_ckpt_fix.checkpoint.save import Save, write
+from nemo_ckpt_fix.checkpoint.save import Save
 from nemo_ckpt_fix.checkpoint.transaction import Request, State, Transaction
+from nemo_ckpt_fix.checkpoint.writing import write
+from nemo_ckpt_fix.distributed.calls import numbered
 from nemo_ckpt_fix.storage import locate
 from nemo_ckpt_fix.transfer import segments
 from nemo_ckpt_fix.transfer.writer import WriteJob
@@ -59,11 +61,14 @@ def start(path, value, blocking=True, seen=None):
             for name, data in {".metadata": pickle.dumps(index), "metadata.json": b"{}"}.items():
                 own.draft(name, lambda folder, n=name, d=data: Path(folder, n).write_bytes(d))
 
-    save = Save(Request(locate(path), blocking, has_marker=True), path)
-    if seen is not None:
-        seen.append(save)
-    save.run(upstream)
-    return save, [write_index]
+    def run(call):
+        save = Save(Request(locate(path), blocking, has_marker=True), path, call)
+        if seen is not None:
+            seen.append(save)
+        save.run(upstream)
+        return save
+
+    return numbered(None, lambda: (path, None), run), [write_index]
 
 
 def held(path):

@@ -6,8 +6,8 @@ import traceback
 from types import ModuleType
 from typing import Any
 
-from ...checkpoint.save import write
 from ...checkpoint.transaction import writing_to
+from ...checkpoint.writing import write
 from ...dcp import writer as writers
 from ...dcp.common import folder_of, plan_and_planner
 from ...dcp.third_party import CopyingPlanner, ThirdPartyJob, keeping_errors, without_processes

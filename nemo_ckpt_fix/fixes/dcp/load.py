@@ -3,29 +3,34 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import FileSystemReader, StorageReader
+from torch.distributed.checkpoint import CheckpointException, FileSystemReader, StorageReader
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ... import log
+from ...checkpoint import left_to_stock
 from ...checkpoint.calls import collector_running
+from ...checkpoint.lineage import HISTORY
 from ...checkpoint.load import Load, current
-from ...dcp.common import folder_of, is_clients, plan_and_planner
+from ...dcp.common import folder_of, plan_and_planner
 from ...dcp.reader import NotingProgress, reading_ranges
 from ...distributed.attempt import Attempt
-from ...distributed.lockstep import ALONE
+from ...distributed.calls import ALONE, numbered
+from ...errors import DamagedCheckpointError
 from ...patching import gates
 from ...progress import STORAGE
+from ...stock_errors import combine
+from ...storage import locate
+from ...undo import Finally, interruptible, overriding
 from .. import catalog
-from . import third_party
+from . import known, third_party
+from .known import Owner
 
-_CACHING_READERS = (
-    "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader",
-    "nvidia_resiliency_ext.checkpointing.async_ckpt.cached_metadata_filesystem_reader",
-)
+T = TypeVar("T")
 
 #: The version of the checkpoint that was read last.
 _index_of: object = None
@@ -44,34 +49,62 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(dist.distributed_c10d._world), "pg_map", "torch's registry of groups")
 
 
+@interruptible
 def load_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    given = gates.bind(wrapped, args, kwargs).arguments
+    bound = gates.bind(wrapped, args, kwargs)
+    upstream = functools.partial(wrapped, *args, **kwargs)
+    owner = known.owner_of(bound)
+    if owner is Owner.MEGATRON:
+        return upstream()
+    if owner is Owner.US:
+        return _take_over(bound.arguments, upstream)
+    return _leave_to_stock(bound.arguments["storage_reader"], upstream)
+
+
+def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
     reader, state = given["storage_reader"], given["state_dict"]
-    is_megatrons = type(given["planner"]).__module__.startswith("megatron.core.dist_checkpointing.")
-    if is_megatrons or not _reads_an_index(reader):
-        return wrapped(*args, **kwargs)
     folder, before = folder_of(reader), dict(state)
 
-    def once(attempt: Attempt | None) -> Any:
+    def once(attempt: Attempt | None) -> T:
         if attempt and attempt.number:  # Some planners fill an empty dict, and insist on one.
             state.clear()
             state.update(before)
         check_index()
         with reading_ranges(reader, folder):
-            return wrapped(*args, **kwargs)
+            return upstream()
 
     load = Load(folder, folder, leaves_notes=catalog.is_chosen(catalog.RESUME))
-    return load.run(once, ALONE if given["no_dist"] else given["process_group"])
+    # A load that fails before it reads would leave ours there, and the reader no longer known.
+    with Finally(lambda: vars(reader).pop("read_data", None)):
+        return load.run(once, ALONE if given["no_dist"] else given["process_group"])
 
 
-def _reads_an_index(reader: Any) -> bool:
-    """Whether it reads a .metadata file from storage that we know, as Hugging Face's does not."""
-    files = getattr(reader, "fs", None)
-    if not isinstance(reader, FileSystemReader):
-        return False
-    owner = next(kind for kind in type(reader).__mro__ if "read_metadata" in vars(kind))
-    is_known = owner is FileSystemReader or owner.__module__ in _CACHING_READERS
-    return is_known and (type(files) is FileSystem or is_clients(files))
+def _leave_to_stock(reader: Any, upstream: Callable[[], T]) -> T:
+    """Run a load as it is, after the job's earlier saves there, and check what it has read."""
+    path = getattr(reader, "__dict__", {}).get("path")
+    numbered(ALONE, lambda: (path, None), lambda call: call.turn.wait(f"loading {str(path)!r}"))
+    is_on_a_disk = isinstance(reader, FileSystemReader) and type(reader.fs) is FileSystem
+    if not is_on_a_disk or current():
+        return upstream()
+    read_data, reads_as_stock = reader.read_data, not third_party.has_changed(reader)
+
+    def read_and_check(*args: Any, **kwargs: Any) -> Any:
+        done = read_data(*args, **kwargs)
+        done.wait()
+        plan, _ = plan_and_planner(*args, **kwargs)
+        folder = locate(reader.path)
+        left_to_stock.check_what_was_read(reader, folder, plan, reads_as_stock=reads_as_stock)
+        return done
+
+    HISTORY.note_load(None)
+    try:
+        with overriding(reader, read_data=read_and_check):
+            return upstream()
+    except CheckpointException as error:  # torch has brought it to every rank.
+        for cause, _ in error.failures.values():
+            if isinstance(cause, DamagedCheckpointError):
+                raise combine(str(cause), cause.ranks, [cause, error]) from error
+        raise
 
 
 def check_index() -> None:
@@ -81,7 +114,7 @@ def check_index() -> None:
     assert load is not None
     # Upstream caches an index by its path alone, for the life of the process.
     if load.version is None or load.version != _index_of:
-        for name in _CACHING_READERS:
+        for name in known.CACHING_READERS:
             reader = getattr(sys.modules.get(name), "CachedMetadataFileSystemReader", None)
             getattr(reader, "clear_metadata_cache", lambda: None)()
         _index_of = load.version
@@ -117,6 +150,8 @@ def _read_data(reader: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
                 type(reader).__qualname__, ", ".join(changes) or "arguments",
             )  # fmt: skip
         load.reader(folder).check(reader, plan.items)
+    elif load.is_checked and not (load.has_marker or third_party.has_stocks_values(planner)):
+        load.reader(folder).check(reader, plan.items)  # And torch calls the planner.
     elif load.is_checked:
         plan = load.reader(folder).read(reader, plan, planner)
         args, kwargs = (plan, planner), {}

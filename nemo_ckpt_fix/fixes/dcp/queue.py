@@ -5,31 +5,39 @@ A request that is not ours may rely on fork for its snapshot, so it goes upstrea
 
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
-import torch.distributed as dist
-
-from ...checkpoint import save, transaction
+from ... import metrics
+from ...checkpoint import transaction, writing
 from ...checkpoint.calls import recording_failure
-from ...distributed.attempt import current
+from ...distributed import calls
+from ...distributed.arrival import Poll
+from ...distributed.attempt import Attempt, current
+from ...distributed.connect import has_note
 from ...distributed.lockstep import LockStep
 from ...distributed.turns import turn
+from ...errors import CheckpointError
 from ...log import logger, rank
 from ...patching import gates
 from ...transfer.job import Job
+from ...undo import Finally, interruptible, overriding
 from ..megatron.calls import own_errors
 from . import shutdown
 
-_finalizing: list[Any] = []
+T = TypeVar("T")
+_POLLING = "finalizing an async save"
 
 
 def gate(module: ModuleType) -> None:
     queue = module.AsyncCallsQueue
     gates.need(module.AsyncRequest._fields, "async_fn async_fn_args finalize_fns", "AsyncRequest")
-    gates.need(module._ActiveAsyncRequest._fields, "async_caller", "_ActiveAsyncRequest")
+    gates.need(
+        module._ActiveAsyncRequest._fields, "idx async_caller async_request", "_ActiveAsyncRequest"
+    )
     gates.need_parameters(queue.schedule_async_request, "async_request")
     polling = gates.words(queue.maybe_finalize_async_calls)
     gates.need(polling, "async_calls is_current_async_call_done", queue.__name__)
@@ -38,8 +46,8 @@ def gate(module: ModuleType) -> None:
 class ThreadCaller:
     """Takes the place of upstream's forking and persistent callers for one request."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.since = job, time.monotonic()
+    def __init__(self, job: Job, queue: Any) -> None:
+        self.job, self.since, self._queue = job, time.monotonic(), weakref.ref(queue)
 
     def schedule_async_call(self, *args: Any, **kwargs: Any) -> None:
         """Upstream is handed the request without its function, so there is nothing to do."""
@@ -51,36 +59,59 @@ class ThreadCaller:
             if blocking:
                 self.job.finish()
             return not self.job.running
-        attempt = current()
-        if attempt is not None:
-            return save.all_ended(self.job, attempt, blocking=blocking)
+        if attempt := current():
+            return self._has_ended(attempt, blocking)
         polling = LockStep("waiting for an async save", error=own_errors())
-        return polling.run(lambda own: save.all_ended(self.job, own, blocking=blocking))
+        return polling.run(lambda own: self._has_ended(own, blocking))
+
+    def _has_ended(self, attempt: Attempt, blocking: bool) -> bool:
+        with overriding(attempt, identity=f"save {self.job.save_id}"):
+            has_ended = writing.all_ended(self.job, attempt, blocking=blocking)
+            if has_ended:
+                _align_indexes(self._queue(), attempt)
+        return has_ended
 
 
+def _align_indexes(queue: Any, attempt: Attempt) -> None:
+    """Make the ranks count a queue's calls alike, as upstream insists. A collective.
+
+    They differ once a rank has been interrupted before it could schedule a save.
+    """
+    own = queue.async_calls[0].idx if queue and queue.async_calls else None
+    highest = attempt.round("call index", own or 0, max)
+    if own is not None and own < highest:
+        queue.call_idx += highest - own
+        for place, call in enumerate(list(queue.async_calls)):
+            queue.async_calls[place] = call._replace(idx=call.idx + highest - own)
+
+
+def _job_of(request: Any) -> Job | None:
+    """Return the job of an AsyncRequest, if it is one of ours."""
+    return next((each for each in request.async_fn_args if isinstance(each, Job)), None)
+
+
+@interruptible
 def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
     request = gates.first_argument(wrapped, args, kwargs)
-    job = next((each for each in request.async_fn_args if isinstance(each, Job)), None)
-    if job is None:
+    if (job := _job_of(request)) is None:
         return wrapped(*args, **kwargs)
     if (outer := transaction.current()) and outer.awaits(job):
         # From 0.8 to 0.14 a sync save passes through a global queue. A failed attempt would leave
         # its request there on some ranks, and the queue's count of calls out of step.
         return request.execute_sync()
-    caller = ThreadCaller(job)
-    # Merely constructing a persistent caller starts multiprocessing's resource tracker.
-    queue._get_async_caller = lambda: caller
+    caller = ThreadCaller(job, queue)
     args, kwargs = gates.substitute(args, kwargs, request, request._replace(async_fn=None))
-    try:
-        index = wrapped(*args, **kwargs)
-    finally:
-        del queue._get_async_caller
-    queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
     shutdown.watch(queue)
-    if request.async_fn is save.write:
+    # Merely constructing a persistent caller starts multiprocessing's resource tracker.
+    with overriding(queue, _get_async_caller=lambda: caller):
+        index = wrapped(*args, **kwargs)
+    queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
+    if request.async_fn is writing.write:
         job.start()
     else:
         job.run_through(lambda: request.async_fn(*request.async_fn_args, **_keywords(request)))
+    # Last, so that after an interrupt in any of this the next poll drops the save on all ranks.
+    calls.log_of(None).note_scheduled(job.save_id)
     return index
 
 
@@ -92,45 +123,98 @@ def warmup_persistent_caller(wrapped: Any, instance: Any, args: Any, kwargs: Any
     """No worker is needed. Upstream still starts one on demand for a request that is not ours."""
 
 
+@interruptible
 def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    calls = getattr(queue, "async_calls", [])
-    ours = [call for call in calls if isinstance(call.async_caller, ThreadCaller)]
+    queued = getattr(queue, "async_calls", [])
+    ours = [call for call in queued if isinstance(call.async_caller, ThreadCaller)]
     if ours and any((*args[:1], kwargs.get("abort"))):
         for call in ours:
             job = call.async_caller.job
             if rank() == 0:
                 logger.error("the job has aborted its save to %r", str(job.folder))
             job.close("the save was aborted")
-            calls.remove(call)
+            queued.remove(call)
     elif ours and not sys.is_finalizing():
         # nvidia-resiliency-ext would skip this, having never started its worker.
         queue.maybe_finalize_async_calls(blocking=True)
-    return wrapped(*args, **kwargs)
-
-
-def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    # A job polls at each step, and must not wait for another thread's save when it has none.
-    world = dist.group.WORLD
-    if world is None or not (queue.async_calls or queue in _finalizing):
+    if queued:
         return wrapped(*args, **kwargs)
-    what, errors = "finalizing an async save", own_errors()
-    with turn(world, what, errors, shutdown.timeout()), _being_finalized(queue):
-        if not queue.async_calls or any((*args[1:2], kwargs.get("no_dist"))):
-            return wrapped(*args, **kwargs)
-        job = getattr(queue.async_calls[0].async_caller, "job", None)
-        step = LockStep(what, error=errors, timeout=shutdown.timeout())
-        with recording_failure("save_failed", job.folder if job else ""):
-            return step.run(lambda _: wrapped(*args, **kwargs))
+    # The collector closes queues at another moment on each rank, so this poll must make no round.
+    with overriding(queue, maybe_finalize_async_calls=lambda *_, **__: []):
+        return wrapped(*args, **kwargs)
 
 
-@contextmanager
-def _being_finalized(queue: Any) -> Iterator[None]:
-    """Upstream takes a call off its queue before the finalizers run, which others must wait for."""
-    _finalizing.append(queue)
-    try:
-        yield
-    finally:
-        _finalizing.remove(queue)
+@interruptible
+def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
+    world, log = calls.resolved(None), calls.log_of(None)
+    # Upstream takes a call off its queue before the finalizers run, which others must wait for.
+    is_busy = queue.async_calls or vars(queue).get("_nemo_ckpt_fix_is_finalizing")
+    # A job polls at each step, and must not wait for another thread's save when it has none.
+    if world is None or not (is_busy or log.expected()):
+        return wrapped(*args, **kwargs)
+    is_collective = not any((*args[1:2], kwargs.get("no_dist")))
+    with (
+        turn(world, _POLLING, own_errors(), shutdown.timeout()),
+        overriding(queue, _nemo_ckpt_fix_is_finalizing=True),
+    ):
+        while is_collective and (queue.async_calls or log.expected()):
+            with suppress(_SaveLost):
+                return _poll(queue, log, lambda: wrapped(*args, **kwargs))
+        return wrapped(*args, **kwargs)
+
+
+class _SaveLost(Exception):
+    """A poll has failed, but only for a save that is now out of the queue."""
+
+
+def _poll(queue: Any, log: calls.CallLog, upstream: Callable[[], T]) -> T:
+    """Finalize the saves that every rank has in its queue, and drop the others. A collective."""
+    group, jobs = calls.shared_group(None), _jobs_in(queue)
+    poll = Poll(log, jobs, next(iter(jobs), log.expected()))
+    step = LockStep(_POLLING, error=own_errors(), timeout=shutdown.timeout(), call=poll)
+
+    def body(_: Attempt) -> T:
+        _drop(queue, poll.lost)
+        return upstream()
+
+    def give_up_unfinished() -> None:
+        for save_id in jobs.keys() - _jobs_in(queue).keys():
+            if not poll.is_settled:
+                jobs[save_id].close()
+                calls.give_up_async_save(save_id)
+
+    with recording_failure("save_failed", next((job.folder for job in jobs.values()), "")):
+        try:
+            with Finally(give_up_unfinished):
+                return step.run(body)
+        except CheckpointError:
+            if poll.has_met:
+                raise
+            lost = poll.lost | ({poll.name} if has_note(group, poll.name) else set())
+            if poll.name not in lost:
+                raise
+    _drop(queue, lost)
+    log.stop_expecting(poll.name)
+    raise _SaveLost
+
+
+def _jobs_in(queue: Any) -> dict[str, Job]:
+    """Return the jobs of a queue's saves by the saves' ids, oldest first."""
+    jobs = (_job_of(call.async_request) for call in list(queue.async_calls))
+    return {job.save_id: job for job in jobs if job and job.save_id}
+
+
+def _drop(queue: Any, save_ids: Collection[str]) -> None:
+    """Take saves off a queue without finalizing them."""
+    for call in list(queue.async_calls):
+        job = _job_of(call.async_request)
+        if job and job.save_id in save_ids:
+            why = "a rank was interrupted, and has not scheduled or has left this save"
+            logger.error("rank %d: the save to %r is given up: %s", rank(), str(job.folder), why)
+            metrics.emit("save_failed", job.folder, error=why, ranks=[], save_id=job.save_id)
+            job.close(why)
+            calls.give_up_async_save(job.save_id)
+            queue.async_calls.remove(call)
 
 
 def execute_sync(wrapped: Any, request: Any, args: Any, kwargs: Any) -> Any:

@@ -9,34 +9,36 @@ import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, SavePlanner
-from torch.distributed.checkpoint.filesystem import FileSystem, _StorageInfo
+from torch.distributed.checkpoint import SavePlanner
+from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.futures import Future
 
-from ...checkpoint import save as saves
+from ...checkpoint import left_to_stock, writing
 from ...checkpoint.save import Save
 from ...checkpoint.transaction import Request, Transaction, writing_to
 from ...dcp import writer as writers
-from ...dcp.common import folder_of, is_clients, overriding, plan_and_planner
+from ...dcp.common import folder_of, plan_and_planner
 from ...dcp.third_party import CopyingPlanner, ThirdPartyJob, run_write_data
 from ...distributed.attempt import Aborted, Attempt, current
+from ...distributed.calls import ALONE, Call, numbered
 from ...distributed.channel import ChannelClosed
 from ...distributed.failures import original
-from ...distributed.lockstep import ALONE
 from ...format.layout import INDEX
 from ...patching import gates
-from ...transfer import gpu
+from ...transfer.feeder import Feeder
 from ...transfer.writer import WriteJob
+from ...undo import interruptible, overriding
 from .. import catalog
 from ..megatron.calls import to_search
-from . import third_party
+from . import known, ordering, third_party
+from .known import Owner
 
-#: The planners of async_save's calls, whose tensors torch has copied to the host.
-_in_background: "weakref.WeakSet[Any]" = weakref.WeakSet()
+T = TypeVar("T")
+
 #: By their writers, from the async plan until it is finalized.
 _planned: "weakref.WeakKeyDictionary[Any, Save]" = weakref.WeakKeyDictionary()
 
@@ -55,84 +57,112 @@ def plan_gate(module: ModuleType) -> None:
     gates.need_parameters(module.save_state_dict_async_plan, wanted)
 
 
-def async_save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    """Mark the save that torch's thread will make: that must not wait for training's kernels."""
-    if kwargs.get("async_stager") is None:
-        gpu.wait_for_all()
-    planner = kwargs.get("planner") or DefaultSavePlanner()
-    _in_background.add(planner)
-    return wrapped(*args, **kwargs | {"planner": planner})
-
-
+@interruptible
 def save_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    given = gates.bind(wrapped, args, kwargs).arguments
-    writer, planner = given["storage_writer"], given["planner"]
-    in_background = planner in _in_background
-    if in_background:
-        _in_background.discard(planner)
-    if not _writes_records(writer) or not given.get("use_collectives", True):
-        return wrapped(*args, **kwargs)
-
-    def upstream(transaction: Transaction, _: Attempt | None = None) -> Any:
-        is_ours = not transaction.request.has_marker or catalog.is_chosen(catalog.ASYNC)
-        if not is_ours:
-            write = writer.write_data
-        elif third_party.writes_its_own_way(writer):
-            write = functools.partial(_write_their_way, transaction, writer, writer.write_data)
-        else:
-            write = functools.partial(_write_data, transaction, writer)
-        tagged = functools.partial(_with_tag, transaction, write)
-        with _drafting_index(transaction, writer), _sparing_caches(transaction, writer):
-            finish = writer.finish
-            if transaction.request.has_marker and not transaction.has_third_party:
-                finish = functools.partial(_finish_and_drop, finish)
-            with overriding(writer, write_data=tagged, finish=finish):
-                return wrapped(*args, **kwargs)
-
-    if outer := writing_to(folder_of(writer)):
-        return upstream(outer)
-    if not (_is_for_us(planner) and (type(writer) is FileSystemWriter or is_clients(writer))):
-        return wrapped(*args, **kwargs)
-    group = ALONE if given["no_dist"] else given["process_group"]
-    leader = 0 if given["no_dist"] else given["coordinator_rank"]
-    request = Request(folder_of(writer), True, in_background=in_background, leader=leader)
-    state = to_search(given["state_dict"])
-    save = Save(request, request.folder, group, reset=_forget_plans, state=state)
-    return save.run(_unless_unsupported(save, upstream, lambda: wrapped(*args, **kwargs)))
+    bound = gates.bind(wrapped, args, kwargs)
+    given = bound.arguments
+    call, planner = ordering.call_of(given["planner"])
+    args, kwargs = gates.substitute(args, kwargs, given["planner"], planner)
+    given["planner"], writer = planner, given["storage_writer"]
+    upstream = functools.partial(wrapped, *args, **kwargs)
+    owner = known.owner_of(bound)
+    if call and owner is not Owner.US:
+        call.leave_to_stock()
+    if owner is Owner.US:
+        group = ALONE if given["no_dist"] else given["process_group"]
+        run = functools.partial(_take_over, group, given, upstream)
+        return run(call) if call else numbered(group, lambda: _path_and_state(given), run)
+    if not given.get("use_collectives", True):
+        return _save_an_index_for_each_rank(writer, upstream)
+    if outer := _transaction_of(writer):
+        return _write_within(outer, writer, upstream)
+    return upstream()
 
 
-def async_plan(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    given = gates.bind(wrapped, args, kwargs).arguments
+def _transaction_of(writer: Any) -> Transaction | None:
+    return writing_to(folder_of(writer)) if known.writes_records(writer) else None
+
+
+def _path_and_state(given: dict[str, Any]) -> tuple[object, object]:
+    return folder_of(given["storage_writer"]), given["state_dict"]
+
+
+def _take_over(group: Any, given: dict[str, Any], upstream: Callable[[], T], call: Call) -> T:
     writer = given["storage_writer"]
-    if not _writes_records(writer):
-        return wrapped(*args, **kwargs)
+    folder, leader = folder_of(writer), 0 if given["no_dist"] else given["coordinator_rank"]
+    request = Request(folder, True, in_background=call.turn.in_background, leader=leader)
+    state = to_search(given["state_dict"])
+    save = Save(request, folder, call, group, reset=_forget_plans, state=state)
 
-    def upstream(transaction: Transaction, _: Attempt | None = None) -> Any:
+    def write(transaction: Transaction, _: Attempt) -> T:
+        if save.unsupported_reason:
+            return upstream()
+        return _write_within(transaction, writer, upstream)
+
+    return save.run(write)
+
+
+def _save_an_index_for_each_rank(writer: Any, upstream: Callable[[], T]) -> T:
+    result = upstream()
+    if known.writes_records(writer):
+        left_to_stock.remove_outdated_index(folder_of(writer), getattr(writer, "rank", 0) or 0)
+    return result
+
+
+def _write_within(transaction: Transaction, writer: Any, upstream: Callable[[], T]) -> T:
+    """Run torch's save, with the data files and the index as a part of that transaction."""
+    is_megatrons = transaction.request.has_marker
+    if is_megatrons and not catalog.is_chosen(catalog.ASYNC):
+        write = writer.write_data
+    elif is_megatrons and third_party.writes_its_own_way(writer):
+        write = functools.partial(_write_their_way, transaction, writer, writer.write_data)
+    else:
+        write = functools.partial(_write_data, transaction, writer)
+    tagged = functools.partial(_with_tag, transaction, write)
+    with _drafting_index(transaction, writer), _sparing_caches(transaction, writer):
+        finish = writer.finish
+        if is_megatrons and not transaction.has_third_party:
+            finish = functools.partial(_finish_and_drop, finish)
+        with overriding(writer, write_data=tagged, finish=finish):
+            return upstream()
+
+
+@interruptible
+def async_plan(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    bound = gates.bind(wrapped, args, kwargs)
+    given = bound.arguments
+    writer, group = given["storage_writer"], given["process_group"]
+
+    def plan_within(transaction: Transaction) -> Any:
         # The writer's own wrapper may be switched off, or passed by.
         tagged = functools.partial(_with_tag, transaction, writer.prepare_write_data)
         with overriding(writer, prepare_write_data=tagged), _sparing_caches(transaction, writer):
             return wrapped(*args, **kwargs)
 
-    if outer := writing_to(folder_of(writer)):
-        return upstream(outer)
-    if not _is_for_us(given["planner"]):
-        return wrapped(*args, **kwargs)
-    hint = getattr(writer, "separation_hint", None) or ""
-    request = Request(folder_of(writer), False, hint=hint, leader=given["coordinator_rank"])
-    module = sys.modules[gates.innermost(wrapped).__module__]
-    cache = given.get("metadata_cache") or getattr(module, "_checkpoint_metadata_cache", None)
-    reset = functools.partial(_forget_plans, cache)
-    group, state = given["process_group"], to_search(given["state_dict"])
-    save = _planned[writer] = Save(request, request.folder, group, reset=reset, state=state)
-    return save.run(_unless_unsupported(save, upstream, lambda: wrapped(*args, **kwargs)))
+    def take_over(call: Call) -> Any:
+        folder, hint = folder_of(writer), getattr(writer, "separation_hint", None) or ""
+        request = Request(folder, False, hint=hint, leader=given["coordinator_rank"])
+        module = sys.modules[gates.innermost(wrapped).__module__]
+        cache = given.get("metadata_cache") or getattr(module, "_checkpoint_metadata_cache", None)
+        reset, state = functools.partial(_forget_plans, cache), to_search(given["state_dict"])
+        save = _planned[writer] = Save(request, folder, call, group, reset=reset, state=state)
+        return save.run(
+            lambda own, _: wrapped(*args, **kwargs) if save.unsupported_reason else plan_within(own)
+        )
+
+    if known.owner_of(bound, is_async_plan=True) is Owner.US:
+        return numbered(group, lambda: _path_and_state(given), take_over)
+    outer = _transaction_of(writer)
+    return plan_within(outer) if outer else wrapped(*args, **kwargs)
 
 
+@interruptible
 def async_finalize(wrapped: Any, instance: None, args: Any, kwargs: Any) -> None:
     first = gates.first_argument(wrapped, args, kwargs)
     writer = getattr(first, "storage_writer", first)
 
     def upstream() -> None:
-        transaction = writing_to(folder_of(writer)) if _writes_records(writer) else None
+        transaction = _transaction_of(writer)
         if transaction is None:
             wrapped(*args, **kwargs)
             return
@@ -143,26 +173,6 @@ def async_finalize(wrapped: Any, instance: None, args: Any, kwargs: Any) -> None
         save.finalize([upstream])
     else:
         upstream()
-
-
-def _is_for_us(planner: object) -> bool:
-    """Whether a save outside any transaction gets its own. Megatron's are another fix's."""
-    is_megatrons = type(planner).__module__.startswith("megatron.core.dist_checkpointing.")
-    return catalog.is_chosen(catalog.DCP) and not is_megatrons
-
-
-def _writes_records(writer: Any) -> bool:
-    """Whether it writes torch.save records and an index, to storage that we know."""
-    files = getattr(writer, "fs", None)
-    form = getattr(getattr(writer, "serialization_format", None), "value", "torch_save")
-    is_known = isinstance(files, FileSystem) or is_clients(files)
-    return isinstance(writer, FileSystemWriter) and is_known and form == "torch_save"
-
-
-def _unless_unsupported(
-    save: Save, upstream: Callable[[Transaction], Any], as_on_stock: Callable[[], Any]
-) -> Callable[[Transaction, Attempt], Any]:
-    return lambda own, _: as_on_stock() if save.unsupported_reason else upstream(own)
 
 
 def _forget_plans(nvrx_cache: object = None) -> None:
@@ -176,7 +186,11 @@ def _forget_plans(nvrx_cache: object = None) -> None:
 
 def _drafting_index(transaction: Transaction, writer: Any) -> AbstractContextManager[None]:
     transaction.has_third_party |= bool(gates.changed(writer, "finish", "_finish"))
-    draft = functools.partial(transaction.draft, INDEX)
+
+    def draft(index: object, write: Callable[[str], object]) -> None:
+        transaction.tensor_with_gap = transaction.tensor_with_gap or writers.gap_in_index(index)
+        transaction.draft(INDEX, write)
+
     # As text: Megatron's own unpickler refuses the Path of Python 3.13.
     return writers.drafting_index(writer, draft, path_as_text=transaction.request.has_marker)
 
@@ -198,35 +212,44 @@ def _with_tag(transaction: Transaction, write: Any, *args: Any, **kwargs: Any) -
     return write(*args, **kwargs)
 
 
-def plan_job(transaction: Transaction | None, writer: Any, plan: Any, planner: Any) -> WriteJob:
+def plan_job(
+    transaction: Transaction | None, writer: Any, plan: Any, planner: Any,
+    file_count: int | None = None,
+) -> WriteJob:  # fmt: skip
     """Make a job of a plan. It joins the transaction, or else writes over what is there."""
     hint = getattr(writer, "separation_hint", None) or ""
+    is_first = transaction is not None and transaction.job is None
+    streams = transaction is not None and is_first and transaction.request.blocking
+    feeder = None
+    if third_party.has_stocks_values(planner):
+        resolved = writers.resolve(
+            planner, plan.items, lambda item: streams and writers.is_subclass(planner, item)
+        )
+    else:
+        feeder = Feeder() if streams else None
+        resolved = writers.resolve_as_stock(planner, plan.items, feeder)
     if transaction is None:
-        resolved = writers.resolve(planner, plan.items, lambda _: False)
         return writers.make_job(folder_of(writer), plan, resolved, hint=hint, exclusive=False)
-    is_first = transaction.job is None
-    streams = is_first and transaction.request.blocking
-    may_copy_any = not hasattr(planner, "lookup_object") or bool(
-        gates.changed(planner, "resolve_data", "transform_object")
-    )
-    resolved = writers.resolve(
-        planner,
-        plan.items,
-        lambda item: streams and (may_copy_any or writers.is_subclass(planner, item)),
-        is_stock=not may_copy_any,
-    )
+    resolved = transaction.complete_items(resolved)
+    # torch looks for gaps only among several ranks, and this writer's index does not show them.
+    if hasattr(writer, "_finish") and (attempt := current()) and attempt.root.size == 1:
+        transaction.tensor_with_gap = writers.gap_in_items(item for item, _, _ in resolved)
     job = writers.make_job(
-        transaction.destination, writers.with_tag(plan, transaction.tag),
-        transaction.complete_items(resolved), hint=hint, exclusive=is_first,
+        transaction.destination, writers.with_tag(plan, transaction.tag), resolved, hint=hint,
+        exclusive=is_first, file_count=file_count, feeder=feeder,
     )  # fmt: skip
     transaction.plan(job)
     return job
 
 
 def _write_data(transaction: Transaction, writer: Any, *args: Any, **kwargs: Any) -> Future[Any]:
+    plan, planner = plan_and_planner(*args, **kwargs)
+    is_ours_to_choose = writer.single_file_per_rank
+    file_count = None if is_ours_to_choose else writers.file_count_of(writer, plan)
+
     def write() -> list[Any]:
-        job = plan_job(transaction, writer, *plan_and_planner(*args, **kwargs))
-        saves.write(job)
+        job = plan_job(transaction, writer, plan, planner, file_count)
+        writing.write(job)
         return writers.results(job)
 
     return _as_future(write)
@@ -242,7 +265,7 @@ def _write_their_way(
         job = ThirdPartyJob(transaction.destination, plan)
         job.write = lambda: run_write_data(writer, lambda: theirs(*args, **kwargs))
         transaction.plan(job)
-        saves.write(job)
+        writing.write(job)
         return job.results
 
     return _as_future(write)

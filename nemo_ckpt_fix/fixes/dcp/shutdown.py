@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 
 from ... import progress, settings, sigterm
-from ...distributed import turns
+from ...distributed import calls, turns
 from ...distributed.attempt import current
 from ...log import logger, rank
 from ...patching import gates
 from ...transfer import gpu
 from ...transfer.job import ACTIVE
+from ...undo import interruptible, setting
 from .. import catalog
 
 #: How long the other ranks get to arrive. After that it takes as long as the writing goes on.
@@ -34,7 +35,7 @@ timeout = _timeout.get
 
 
 def gate(module: ModuleType) -> None:
-    gates.need(dir(module), "torch", module.__name__)
+    gates.need(dir(module.state_dict_saver), "dist", module.state_dict_saver.__name__)
 
 
 def register() -> None:
@@ -57,39 +58,47 @@ def _at_exit() -> None:
         job.finish(min(progress.timeout(), _STALL_TIMEOUT))
 
 
-def watch(queue: Any) -> None:
-    """Note that a save has been scheduled on a queue."""
+def watch(queue: Any = None) -> None:
+    """Note that a save is being scheduled on a queue, or else on a thread of torch's."""
     global _gpu
     register()
     if not catalog.is_applied("finish_at_exit"):
         return
     _gpu = gpu.current()
-    _queues.add(queue)
-    _kept[:] = [each for each in _queues if each.async_calls and not hasattr(each, "__del__")]
+    if queue is not None:
+        _queues.add(queue)
+        busy = [each for each in _queues if each.async_calls or each is queue]
+        _kept[:] = [each for each in busy if not hasattr(each, "__del__")]
     if seconds := settings.current().sigterm:
         sigterm.before(
             _finish_on_a_thread, seconds, may_wait=lambda: not (current() or turns.is_held())
         )
 
 
+def _wait_for_threads(group: dist.ProcessGroup | None) -> None:
+    """Wait for the saves of torch's async_save: those on one group, or else all."""
+    if not turns.is_held() and not turns.wait_for_background(group, _ARRIVAL_TIMEOUT):
+        logger.error("rank %d: gave up waiting for async_save, which stands still", rank())
+
+
+@interruptible
 def finish() -> None:
-    """Never raises: the job's exit code is its own."""
+    """Commit the saves in flight. Never raises: the job's exit code is its own."""
+    _wait_for_threads(None)
     busy = [queue for queue in _queues if queue.async_calls]
     if not busy or _watching_in != os.getpid() or not dist.is_initialized() or current():
         return
     if rank() == 0:
         logger.info("the job is ending with a save in flight; finishing it")
-    token = _timeout.set(_ARRIVAL_TIMEOUT)
     try:
         # In the order of their saves, which is the same on all ranks.
         for queue in sorted(busy, key=lambda each: _scheduled(each.async_calls)):
-            queue.maybe_finalize_async_calls(blocking=True)
+            with setting(_timeout, _ARRIVAL_TIMEOUT):
+                queue.maybe_finalize_async_calls(blocking=True)
     except Exception as error:
         logger.error("rank %d: gave up on the saves in flight: %s", rank(), error)
         for queue in busy:
             _abandon(queue)
-    finally:
-        _timeout.reset(token)
 
 
 def _scheduled(calls: Any) -> float:
@@ -100,6 +109,7 @@ def _abandon(queue: Any) -> None:
     while queue.async_calls:
         if job := getattr(queue.async_calls.popleft().async_caller, "job", None):
             job.stop("the job has ended")
+            calls.give_up_async_save(job.save_id)
 
 
 def _finish_on_a_thread() -> None:
@@ -112,6 +122,8 @@ def destroy_process_group(wrapped: Any, instance: None, args: Any, kwargs: Any) 
     group = args[0] if args else kwargs.get("group")
     if group is None or group is dist.group.WORLD:
         finish()
+    else:
+        _wait_for_threads(group)
     return wrapped(*args, **kwargs)
 
 

@@ -15,6 +15,10 @@ _METHODS = (
     "write_preloaded_data_multithread", "write_preloaded_data_proc", "_write_bucket_to_storage",
     "write_data", "_write_data",
 )  # fmt: skip
+_PLANNER_METHODS = (
+    "resolve_data", "lookup_object", "transform_object", "load_bytes", "resolve_tensor",
+    "lookup_tensor", "transform_tensor", "commit_tensor",
+)  # fmt: skip
 _FUNCTIONS = ("_write_item", "_write_files_from_queue")
 
 
@@ -29,8 +33,6 @@ def writer_changes(writer: Any) -> list[str]:
         found.add("stream extensions")
     if getattr(writer, "open_file", open) is not open:
         found.add("open_file")
-    if not getattr(writer, "single_file_per_rank", True):
-        found.add("file for each item")
     return sorted(found)
 
 
@@ -42,6 +44,24 @@ def reader_changes(reader: Any) -> list[str]:
     if gates.changed(getattr(reader, "fs", None), "create_stream"):
         found.add("file system")
     return sorted(found)
+
+
+def has_changed(storage: Any) -> bool:
+    """Say whether another tool has replaced a function that moves this one's bytes."""
+    if isinstance(storage, filesystem.FileSystemReader):
+        return bool(reader_changes(storage) or gates.changed(storage, "read_metadata"))
+    changes = gates.changed(storage, "finish") + gates.changed(storage.fs, "create_stream")
+    return bool(changes or writer_changes(storage))
+
+
+def has_stocks_values(planner: Any) -> bool:
+    """Say whether only upstream's code runs when a planner is asked for data, or is given some.
+
+    Any other may depend on the thread and the order, or hand out one buffer again and again.
+    """
+    state = getattr(planner, "__dict__", {}).get("state_dict")
+    is_plain = isinstance(state, dict) and type(state).__getitem__ is dict.__getitem__
+    return is_plain and not gates.changed(planner, *_PLANNER_METHODS)
 
 
 def writes_its_own_way(writer: Any) -> bool:

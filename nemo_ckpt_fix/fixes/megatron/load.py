@@ -12,11 +12,12 @@ from ...checkpoint import resume
 from ...checkpoint.calls import collector_paused
 from ...checkpoint.load import Load, current
 from ...distributed.attempt import Attempt
-from ...distributed.lockstep import ALONE
+from ...distributed.calls import ALONE
 from ...errors import CheckpointError
 from ...patching import gates
 from ...stock_errors import combine
 from ...storage.stage import recover
+from ...undo import interruptible
 from .. import catalog
 from ..dcp.load import check_index
 from . import calls, plans
@@ -87,6 +88,7 @@ def read(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     return _load_of(path).run(once, is_whole=False)
 
 
+@interruptible
 @collector_paused()
 def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments

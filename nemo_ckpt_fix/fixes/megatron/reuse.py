@@ -23,6 +23,7 @@ from ...distributed import memo
 from ...errors import Retryable
 from ...patching import gates
 from ...transfer.segments import is_plain
+from ...undo import setting
 from . import calls
 
 
@@ -126,11 +127,8 @@ def save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
         )
         and strategy.keep_only_main_replica
     )
-    token = _planning.set(planning)
-    try:
+    with setting(_planning, planning):
         request = wrapped(*args, **kwargs)
-    finally:
-        _planning.reset(token)
     if planning.reusing and not planning.reached_writer:
         raise Retryable from RuntimeError("the writer has been replaced since the last save")
     if planning.entry and planning.reached_writer:

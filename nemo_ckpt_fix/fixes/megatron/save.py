@@ -12,9 +12,11 @@ import torch.distributed as dist
 from ...checkpoint.save import Save
 from ...checkpoint.transaction import Request, State, Transaction, current, writing_to
 from ...distributed.attempt import Attempt
+from ...distributed.calls import Call, numbered, resolved
 from ...format.layout import COMMON, MANIFEST, MARKER
 from ...patching import gates
 from ...transfer import buffers
+from ...undo import interruptible
 from . import calls, plans
 
 
@@ -30,18 +32,41 @@ def package_gate(package: ModuleType) -> None:
     gate(package.serialization)
 
 
+@interruptible
 def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    if not dist.is_initialized():
+    if not dist.is_initialized() or _is_entered_again(wrapped, args, kwargs):
+        return wrapped(*args, **kwargs)
+    return numbered(
+        None,
+        lambda: _path_and_state(wrapped, args, kwargs),
+        lambda call: _save(call, wrapped, args, kwargs),
+    )
+
+
+def _path_and_state(wrapped: Any, args: Any, kwargs: Any) -> tuple[object, object]:
+    given = gates.bind(wrapped, args, kwargs).arguments
+    return given["checkpoint_dir"], given["sharded_state_dict"]
+
+
+def _is_entered_again(wrapped: Any, args: Any, kwargs: Any) -> bool:
+    """save is bound in two modules, so we may be on both sides of another tool's wrapper."""
+    if current() is None:
+        return False
+    path, _ = _path_and_state(wrapped, args, kwargs)
+    outer = writing_to(calls.folder_of(path))
+    if outer is None or outer.state is not State.OPEN or wrapped in outer.entry_points:
+        return False
+    outer.entry_points.append(wrapped)
+    return True
+
+
+def _save(numbered_call: Call, wrapped: Any, args: Any, kwargs: Any) -> Any:
+    if resolved(None) is None:  # A dry run, on the fake backend.
         return wrapped(*args, **kwargs)
     call = gates.bind(wrapped, args, kwargs)
     given = dict(call.arguments)
     path, strategy = given["checkpoint_dir"], given["sharded_strategy"]
     folder, layers = calls.folder_of(path), calls.layers(strategy)
-    outer = writing_to(folder)
-    if outer and outer.state is State.OPEN and wrapped not in outer.entry_points:
-        # save is bound in two modules, so we may be on both sides of another tool's wrapper.
-        outer.entry_points.append(wrapped)
-        return wrapped(*args, **kwargs)
 
     def upstream(transaction: Transaction, attempt: Attempt) -> Any:
         def barrier() -> None:
@@ -69,6 +94,7 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     whole = Save(
         Request(folder, blocking=not given["async_sharded_save"], has_marker=True, hint=hint),
         path,
+        numbered_call,
         subgroups=calls.subgroups(strategy),
         reset=functools.partial(plans.forget, strategy),
         error=calls.own_errors(),

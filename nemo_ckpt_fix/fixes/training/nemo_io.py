@@ -7,10 +7,11 @@ import threading
 from typing import Any
 
 from ... import settings
-from ...dcp.common import overriding
 from ...patching import gates
+from ...undo import interruptible, overriding
 
 
+@interruptible
 def save_checkpoint(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     from megatron.core import dist_checkpointing
 

@@ -18,6 +18,7 @@ from ...log import rank
 from ...patching import gates
 from ...runs import trackers
 from ...runs.trackers import Pointer
+from ...stock_errors import combine
 from ...storage.paths import StoragePath
 from ..megatron import calls
 
@@ -156,7 +157,7 @@ def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         except SystemExit as ending:
             if ending.code:
                 raise
-        raise CheckpointError(
+        raise combine(
             f"{str(tracker)!r} is empty or garbled. `nemo-ckpt-fix resume --repair` rebuilds it"
         )
 

@@ -15,6 +15,7 @@ from ...patching import gates
 from ...runs.parts import Parts
 from ...runs.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ...storage.local import LocalPath
+from ...undo import interruptible, setting
 from ..megatron import calls
 from . import retention
 
@@ -26,16 +27,14 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(module), "save_checkpoint", module.__name__)
 
 
+@interruptible
 def save_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     global _write_config
     given = gates.bind(wrapped, args, kwargs).arguments
     _write_config = getattr(getattr(given.get("state"), "cfg", None), "to_yaml", None)
     module = sys.modules[gates.innermost(wrapped).__module__]
-    token = sealing.parts.set(_parts(module, is_bridge="state" in given))
-    try:
+    with setting(sealing.parts, _parts(module, is_bridge="state" in given)):
         return wrapped(*args, **kwargs)
-    finally:
-        sealing.parts.reset(token)
 
 
 def _parts(module: ModuleType, *, is_bridge: bool) -> Parts:

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 from ...distributed import memo
 from ...distributed.lockstep import LockStep
 from ...patching import gates
+from ...undo import interruptible, setting
 from ..megatron import calls
 
 #: For each call in turn, its tensor's layout and upstream's answer.
@@ -64,13 +65,11 @@ def preprocess(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     return result
 
 
+@interruptible
 def _run(call: Callable[[], Any], earlier: _Answers | None) -> tuple[Any, _Chunks]:
     chunks = _Chunks(None if earlier is None else iter(earlier))
-    token = _chunks.set(chunks)
-    try:
+    with setting(_chunks, chunks):
         return call(), chunks
-    finally:
-        _chunks.reset(token)
 
 
 def chunk_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:

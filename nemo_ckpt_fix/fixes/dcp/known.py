@@ -1,0 +1,118 @@
+"""Decides whose a call to torch.distributed.checkpoint is, from a list of what we know.
+
+A call is taken over only if its writer or reader, their options, its arguments and its backend
+are all on these lists. Whatever we have not thought of is thus left to stock.
+"""
+
+import inspect
+from enum import Enum, auto
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.checkpoint import FileSystemWriter
+from torch.distributed.checkpoint.filesystem import FileSystem
+
+from ...checkpoint.transaction import writing_to
+from ...dcp.common import folder_of, is_clients
+from .. import catalog
+from . import third_party
+
+CACHING_READERS = (
+    "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader",
+    "nvidia_resiliency_ext.checkpointing.async_ckpt.cached_metadata_filesystem_reader",
+)
+_CLASSES = {
+    "torch.distributed.checkpoint.filesystem.FileSystemWriter",
+    "torch.distributed.checkpoint.filesystem.FileSystemReader",
+    "multistorageclient.contrib.torch.filesystem.MultiStorageFileSystemWriter",
+    "multistorageclient.contrib.torch.filesystem.MultiStorageFileSystemReader",
+    *(f"{module}.CachedMetadataFileSystemReader" for module in CACHING_READERS),
+}
+#: The attributes of a writer or reader that may have any value. All others need their defaults.
+_ATTRIBUTES = {
+    "path", "single_file_per_rank", "sync_files", "thread_count", "per_thread_copy_ahead",
+    "overwrite", "cache_staged_state_dict", "type_check", "_cache_metadata", "_cache_key",
+    # What an earlier call leaves in it.
+    "save_id", "load_id", "rank", "use_collectives", "state_dict_cache", "storage_data",
+}  # fmt: skip
+#: Likewise, the arguments of a save or a load.
+_ARGUMENTS = {
+    "state_dict", "storage_writer", "storage_reader", "planner", "process_group",
+    "coordinator_rank", "no_dist",
+}  # fmt: skip
+#: A group that was made without naming a backend has "undefined".
+_BACKENDS = {"gloo", "nccl", "mpi", "ucc", "xccl", "undefined"}
+
+
+class Owner(Enum):
+    #: It is a part of a save or a load of Megatron's, and belongs to the fixes for those.
+    MEGATRON = auto()
+    #: We take it over.
+    US = auto()
+    #: Stock runs it, at its own paths.
+    STOCK = auto()
+
+
+def owner_of(call: inspect.BoundArguments, *, is_async_plan: bool = False) -> Owner:
+    """Say whose a save or a load is. The async plan is Megatron's own, whoever calls it."""
+    given = call.arguments
+    storage = given["storage_writer" if "storage_writer" in given else "storage_reader"]
+    is_megatrons = type(given["planner"]).__module__.startswith("megatron.core.dist_checkpointing.")
+    if is_megatrons or (writes_records(storage) and writing_to(folder_of(storage))):
+        return Owner.MEGATRON
+    if is_async_plan:
+        is_known = writes_records(storage)
+    else:
+        is_known = _has_known_arguments(call) and _is_known_storage(storage)
+    has_known_backend = given.get("no_dist") or _has_known_backend(given["process_group"])
+    is_ours = is_known and has_known_backend and catalog.is_chosen(catalog.DCP)
+    return Owner.US if is_ours else Owner.STOCK
+
+
+def writes_records(writer: Any) -> bool:
+    """Say whether it is a writer of torch.save records and an index, to storage that we know."""
+    files = getattr(writer, "fs", None)
+    form = getattr(getattr(writer, "serialization_format", None), "value", "torch_save")
+    is_known = isinstance(files, FileSystem) or is_clients(files)
+    return isinstance(writer, FileSystemWriter) and is_known and form == "torch_save"
+
+
+def _has_known_arguments(call: inspect.BoundArguments) -> bool:
+    parameters = call.signature.parameters
+    others = call.arguments.keys() - _ARGUMENTS
+    return all(_are_alike(call.arguments[name], parameters[name].default) for name in others)
+
+
+def _is_known_storage(storage: Any) -> bool:
+    kind = type(storage)
+    if f"{kind.__module__}.{kind.__qualname__}" not in _CLASSES:
+        return False
+    own, default = (
+        {name: value for name, value in vars(each).items() if name not in _ATTRIBUTES}
+        for each in (storage, kind(storage.path))
+    )
+    if not _are_alike(own, default) or third_party.has_changed(storage):
+        return False
+    return not folder_of(storage).has_replicas()
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    """Compare two options. An object such as a file system is compared by its attributes."""
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(_are_alike(first[k], second[k]) for k in first)
+    if hasattr(first, "__dict__") and not callable(first):
+        return _are_alike(vars(first), vars(second))
+    return (first == second) is True
+
+
+def _has_known_backend(group: dist.ProcessGroup | None) -> bool:
+    try:
+        # Such as "nccl", or "cpu:gloo,cuda:nccl".
+        backends = str(dist.get_backend(group)).lower().split(",")
+    except (ValueError, RuntimeError):  # torch does not know the group.
+        return False
+    return all(each.rpartition(":")[2] in _BACKENDS for each in backends)
