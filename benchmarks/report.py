@@ -139,6 +139,7 @@ def tables(results):
         ("seal", "With the seal"),
         ("nan", "Look for NaN"),
         ("rounds", "Busiest rank"),
+        ("startup", "Instructions of `python -c pass`"),
     ):
         if found := results.get(part):
             keys = sorted(next(iter(found.values())))

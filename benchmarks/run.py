@@ -28,6 +28,7 @@ PARTS = {
     "nan": ("0.16", "nan.py", []),
     "optimizer": ("0.16", "optimizer.py", []),
     "rounds": ("0.16", "rounds.py", []),
+    "startup": ("0.16", "startup.py", []),
 }
 
 

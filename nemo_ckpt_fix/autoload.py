@@ -1,69 +1,90 @@
-"""Loads the package at interpreter start-up, for patches/sitecustomize.py and the .pth file.
+"""Loads the package at the first import of a module that it patches, for patches/sitecustomize.py.
 
-They run this file by path, because the package may be neither on sys.path nor importable yet.
-An exception here would be printed and forgotten, and the job would run unpatched, so anything
-that has to stop the job exits.
+That runs this file by its path, on any Python 3, so it keeps to the old syntax. An exception here
+would only fail one import, which callers catch, so anything that has to stop the job exits.
 """
 
-import importlib.machinery
-import importlib.util
 import os
-import site
 import sys
+from _frozen_importlib import ModuleSpec
+from _frozen_importlib_external import PathFinder
+from _thread import get_ident
+from types import ModuleType
+
+TYPE_CHECKING = False  # Importing `typing` for it would take longer than all the rest.
+if TYPE_CHECKING:
+    from importlib.abc import Loader
 
 _PACKAGE = "nemo_ckpt_fix"
+#: All of torch imports it, and only an opt-in fix patches it.
+_ONLY_IF_ENABLED = "torch.distributed.distributed_c10d"
+_OLDEST_PYTHON = (3, 10)
+
+#: The threads that are asking the other finders, some of which ask all finders in their turn.
+_asking = set()  # type: set[int]
+#: Why the package cannot be loaded, once that has been said.
+_failures = []  # type: list[Exception]
 
 
 def _is_on(setting: str) -> bool:
     # Any other value counts as on: the package then reads it properly and rejects nonsense.
-    text = os.environ.get(f"NEMO_CKPT_FIX_{setting}", "").strip().strip("'\"").strip().lower()
-    return text not in ("", "0", "false", "no", "off")
+    variable = "NEMO_CKPT_FIX_" + setting
+    texts = [text for name, text in os.environ.items() if name.upper().strip() == variable]
+    words = {text.strip().strip("'\"").strip().lower() for text in texts}
+    return bool(words - {"", "0", "false", "no", "off"})
 
 
-def _run(spec: importlib.machinery.ModuleSpec | None) -> None:
+def find_spec(name: str, path: "list[str] | None") -> "ModuleSpec | None":
+    """Find the package itself, or make another module's import load it first."""
+    if name == _PACKAGE:
+        # The clone's root stays off sys.path: its tests/ would shadow the user's.
+        return PathFinder.find_spec(name, [os.path.dirname(os.path.dirname(__file__))])
+    if _PACKAGE in sys.modules or _failures or get_ident() in _asking:
+        return None
+    if name == _ONLY_IF_ENABLED and not _is_on("ENABLE"):
+        return None
+    # Not yet: the caller may only be asking whether the module is there, and holds the import lock.
+    spec = _ask_the_other_finders(name, path)
     if spec is not None and spec.loader is not None:
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        spec.loader = _Loader(spec.loader, path)  # type: ignore[assignment]
+    return spec
+
+
+def _ask_the_other_finders(name: str, path: "list[str] | None") -> "ModuleSpec | None":
+    _asking.add(get_ident())
+    try:
+        finders = [each for each in sys.meta_path if hasattr(each, "find_spec")]
+        return next(filter(None, (each.find_spec(name, path) for each in finders)), None)
+    finally:
+        _asking.discard(get_ident())
+
+
+class _Loader:
+    """Stands in for a module's loader until its import really begins."""
+
+    def __init__(self, loader: "Loader", path: "list[str] | None") -> None:
+        self._loader, self._path = loader, path
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> "ModuleType | None":
+        _load()
+        # Found again, so that the hooks which the package has just registered see this import.
+        found = _ask_the_other_finders(spec.name, self._path)
+        self._loader = spec.loader = found.loader if found and found.loader else self._loader
+        return self._loader.create_module(spec)
 
 
 def _load() -> None:
-    if _PACKAGE in sys.modules:
-        return
     try:
-        # The checkout's root stays off sys.path: its tests/ would shadow the user's.
-        parent = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-        _run(importlib.machinery.PathFinder.find_spec(_PACKAGE, [parent]))
+        if sys.version_info < _OLDEST_PYTHON:
+            raise ImportError("it needs Python 3.10 or later")
+        __import__(_PACKAGE)
     except Exception as error:
-        for name in [name for name in sys.modules if name.partition(".")[0] == _PACKAGE]:
-            del sys.modules[name]
-        fatal = _is_on("STRICT") or not isinstance(error, ImportError)
-        outcome = "stopping" if fatal else "running WITHOUT the fixes"
-        print(f"[nemo_ckpt_fix] cannot load, {outcome}: {error}", file=sys.stderr, flush=True)
-        if fatal:
+        _failures.append(error)
+        is_fatal = _is_on("STRICT") or not isinstance(error, ImportError)
+        outcome = "stopping" if is_fatal else "running WITHOUT the fixes"
+        print("[nemo_ckpt_fix] cannot load,", outcome + ":", error, file=sys.stderr, flush=True)
+        if is_fatal:
             os._exit(1)
-
-
-def from_pth() -> None:
-    if not _is_on("AUTOLOAD"):
-        return
-    # While a .pth runs, the later site directories, where wrapt may be, are not on the path yet.
-    borrowed = [d for d in site.getsitepackages([sys.prefix, sys.base_prefix]) if d not in sys.path]
-    sys.path += borrowed
-    _load()
-    for directory in borrowed:
-        sys.path.remove(directory)
-
-
-def from_sitecustomize(shim: str) -> None:
-    """Load the package, then run the sitecustomize that `shim` hides."""
-    _load()
-    here = os.path.realpath(os.path.dirname(shim))
-    positions = {i: entry for i, entry in enumerate(sys.path) if os.path.realpath(entry) == here}
-    later = [e for e in sys.path[min(positions, default=0) :] if e not in positions.values()]
-    # Hidden meanwhile, so that a sitecustomize that chains in its turn does not find us again.
-    sys.path[:] = [entry for entry in sys.path if entry not in positions.values()]
-    try:
-        _run(importlib.machinery.PathFinder.find_spec("sitecustomize", later))
-    finally:
-        for position, entry in positions.items():
-            sys.path.insert(position, entry)

@@ -30,7 +30,8 @@ _LEADS = (
 )
 _WHO_LOADED = """import json, sys
 custom = getattr(sys.modules.get("sitecustomize"), "__file__", None)
-print("\\n" + json.dumps({"loaded": "nemo_ckpt_fix" in sys.modules, "sitecustomize": custom}))"""
+waits = any(type(finder).__name__ == "NemoCkptFixFinder" for finder in sys.meta_path)
+print("\\n" + json.dumps({"loaded": waits, "sitecustomize": custom}))"""
 
 
 class Finding(NamedTuple):

@@ -49,13 +49,18 @@ class Ledger:
 
     def replace(self, targets: Iterable[tuple[object, str, Callable[..., Any]]]) -> None:
         """Wrap each `owner.name`: with a wrapt wrapper, or a factory that takes the original."""
-        added = []
+        added: list[_Entry] = []
         for owner, name, wrapper in targets:
             # A module that has no `open` of its own, say, uses the built-in one.
             original = inspect.getattr_static(owner, name, getattr(builtins, name, None))
             if not self._covers(original):
                 entry = _Entry(owner, name, original, name not in vars(owner))
-                added.append(self._wrap(entry, wrapper))
+                # A function with two names gets one wrapper, or pickle would tell them apart.
+                twins = (each for each in added if each.original is original and _has_aliases(each))
+                twin = next(twins, None)
+                entry.replacement = twin.replacement if twin else self._wrap(entry, wrapper)
+                setattr(owner, name, entry.replacement)
+                added.append(entry)
         self._entries += added
         _rebind({id(each.original): each.replacement for each in added if _has_aliases(each)})
 
@@ -72,13 +77,10 @@ class Ledger:
         _rebind({id(each.replacement): each.original for each in entries if _has_aliases(each)})
 
     @staticmethod
-    def _wrap(entry: _Entry, wrapper: Callable[..., Any]) -> _Entry:
+    def _wrap(entry: _Entry, wrapper: Callable[..., Any]) -> object:
         if isinstance(wrapper, type) or wrapper.__code__.co_argcount == 1:
-            entry.replacement = wrapper(entry.original)
-        else:
-            entry.replacement = _Wrapper(entry.original, wrapper, lambda: entry.live)
-        setattr(entry.owner, entry.name, entry.replacement)
-        return entry
+            return wrapper(entry.original)
+        return _Wrapper(entry.original, wrapper, lambda: entry.live)
 
     def _covers(self, layer: object) -> bool:
         """Whether one of our wrappers is in this stack already, as in a re-exported function."""

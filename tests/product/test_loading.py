@@ -1,8 +1,10 @@
 """The three ways to load the package, each in a fresh interpreter outside the checkout."""
 
 import ctypes
+import functools
 import importlib.util
 import json
+import re
 import shutil
 import site
 import subprocess
@@ -12,10 +14,13 @@ from pathlib import Path
 
 import pytest
 
+from nemo_ckpt_fix.fixes import catalog
 from rig import ROOT, clean_environment, inherited_path, output, python, unknown_apex
 
 PATCHES = ROOT / "patches"
 LOADED = "import sys; print('nemo_ckpt_fix' in sys.modules, 'torch' in sys.modules)"
+TRIGGER = "import verl.utils.checkpoint.checkpoint_manager"
+LOADED_ON_DEMAND = f"{TRIGGER}; {LOADED}"
 IMPORT_APEX = """
 try:
     import apex.contrib.optimizers.distributed_fused_adam
@@ -74,9 +79,61 @@ def route(request, wheel):
     return start
 
 
-def test_it_loads_without_torch_and_says_nothing_until_a_target_is_imported(route):
-    done = route(LOADED)
+@pytest.fixture
+def target(tmp_path):
+    """A folder with a module that we patch, and that imports nothing."""
+    (package := tmp_path / "target/verl/utils/checkpoint").mkdir(parents=True)
+    (package / "checkpoint_manager.py").touch()
+    return tmp_path / "target"
+
+
+def test_an_import_loads_it_without_torch_and_says_nothing():
+    done = python(f"import nemo_ckpt_fix; {LOADED}", ROOT)
     assert (output(done), done.stderr) == ("True False", "")
+
+
+@pytest.mark.parametrize("route", ["sitecustomize", "pth"], indirect=True)
+@pytest.mark.parametrize("setting", ["", "RETRIES=many", "STRICT=1", "RETIRES=1"])
+def test_a_process_that_imports_no_target_is_left_alone(route, target, setting):
+    code = """if True:
+    import importlib.util, sys
+    assert importlib.util.find_spec("verl.utils.checkpoint.checkpoint_manager").origin
+    print([name for name in sys.modules if name.partition(".")[0] in ("nemo_ckpt_fix", "wrapt")])
+    """
+    name, _, value = setting.partition("=")
+    done = route(code, target, **{f"NEMO_CKPT_FIX_{name}": value} if name else {})
+    assert (output(done), done.stderr) == ("[]", "")
+
+
+def test_a_data_loaders_worker_is_left_alone_unless_the_guard_is_on():
+    code = f"import torch.utils.data; {LOADED}"
+    done = python(code, PATCHES)
+    assert (output(done), done.stderr) == ("False True", "")
+    code = "import torch, nemo_ckpt_fix; print(nemo_ckpt_fix.status()['nccl_guard'])"
+    done = python(code, PATCHES, NEMO_CKPT_FIX_ENABLE="nccl_guard")
+    assert (output(done), "middle of its import" in done.stderr) == ("applied", False)
+
+
+def test_every_module_that_we_patch_loads_the_package():
+    triggers = re.search(
+        r'TRIGGERS = """(.*?)"""', (PATCHES / "sitecustomize.py").read_text(), re.S
+    )
+    prefixes = tuple(f"{name}." for name in triggers[1].split())
+    assert [
+        each.module for each in catalog.PATCHES if not f"{each.module}.".startswith(prefixes)
+    ] == []
+
+
+OLD_PYTHONS = sorted(Path.home().glob(".pyenv/versions/3.[5-9].*/bin/python"))
+
+
+@pytest.mark.skipif(not OLD_PYTHONS, reason="needs a Python before 3.10, from pyenv")
+def test_an_old_python_runs_and_is_warned_only_when_it_matters(target):
+    for old in OLD_PYTHONS:
+        done = python("print('fine')", PATCHES, executable=old, NEMO_CKPT_FIX_STRICT="1")
+        assert (output(done), done.stderr) == ("fine", "")
+        done = python(LOADED_ON_DEMAND, PATCHES, target, executable=old)
+        assert output(done) == "False False" and "needs Python 3.10" in done.stderr
 
 
 def test_a_skipped_patch_warns_and_in_strict_mode_stops_the_job(route, tmp_path):
@@ -88,29 +145,32 @@ def test_a_skipped_patch_warns_and_in_strict_mode_stops_the_job(route, tmp_path)
     assert "NEMO_CKPT_FIX_STRICT is set and a patch does not fit" in done.stderr
 
 
-def test_a_bad_setting_stops_the_job(route):
-    done = route("print('training')", NEMO_CKPT_FIX_RETRIES="many")
+def test_a_bad_setting_stops_the_job(route, target):
+    done = route(f"{TRIGGER}; print('training')", target, NEMO_CKPT_FIX_RETRIES="many")
     assert (done.returncode, done.stdout) == (1, "")
     assert "NEMO_CKPT_FIX_RETRIES='many': use a whole number" in done.stderr
 
 
 @pytest.mark.parametrize("variables", [{}, {"NEMO_CKPT_FIX_AUTOLOAD": "0"}])
-def test_installing_alone_changes_nothing(wheel, variables):
-    assert output(python(LOADED, executable=wheel / "python", **variables)) == "False False"
+def test_installing_alone_changes_nothing(wheel, target, variables):
+    done = python(LOADED_ON_DEMAND, target, executable=wheel / "python", **variables)
+    assert output(done) == "False False"
 
 
-def test_an_installed_copy_names_its_own_directory_for_auto_loading(wheel):
+def test_an_installed_copy_names_its_own_directory_for_auto_loading(wheel, target):
     path = Path(call(wheel / "nemo-ckpt-fix", "path"))
     assert json.loads(call(wheel / "nemo-ckpt-fix", "path", "--json")) == {"path": str(path)}
     assert path.is_relative_to(wheel.parent)
-    assert output(python(LOADED, path)) == "True False"
+    assert output(python(LOADED_ON_DEMAND, path, target)).startswith("True")
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
-def test_it_installs_from_a_git_url(tmp_path):
-    commands = installed(tmp_path, "--no-build-isolation", f"git+{ROOT.as_uri()}")
-    done = python(LOADED, executable=commands / "python", NEMO_CKPT_FIX_AUTOLOAD="1")
-    assert output(done) == "True False"
+def test_it_installs_from_a_git_url(tmp_path, target):
+    commands = installed(tmp_path / "env", "--no-build-isolation", f"git+{ROOT.as_uri()}")
+    done = python(
+        LOADED_ON_DEMAND, target, executable=commands / "python", NEMO_CKPT_FIX_AUTOLOAD="1"
+    )
+    assert output(done).startswith("True")
 
 
 def obey_permissions():
@@ -135,13 +195,29 @@ def test_a_read_only_copy_runs_the_sitecustomize_that_it_hides(tmp_path):
     assert not list(ours.parent.rglob("__pycache__"))
 
 
-def test_without_wrapt_a_job_is_warned_and_in_strict_mode_stopped(tmp_path):
-    venv.create(tmp_path, symlinks=True)
-    done = python(LOADED, PATCHES, executable=tmp_path / "bin/python")
+def test_without_wrapt_a_job_is_warned_and_in_strict_mode_stopped(tmp_path, target):
+    venv.create(tmp_path / "env", symlinks=True)
+    start = functools.partial(python, executable=tmp_path / "env/bin/python")
+    done = start(LOADED_ON_DEMAND, PATCHES, target)
     assert output(done) == "False False"
     assert "running WITHOUT the fixes: No module named 'wrapt'" in done.stderr
-    done = python(LOADED, PATCHES, executable=tmp_path / "bin/python", NEMO_CKPT_FIX_STRICT="yes")
+    done = start(LOADED_ON_DEMAND, PATCHES, target, NEMO_CKPT_FIX_STRICT="yes")
     assert (done.returncode, done.stdout) == (1, "")
+    done = start(LOADED, PATCHES, target, NEMO_CKPT_FIX_STRICT="yes")
+    assert (output(done), done.stderr) == ("False False", "")
+
+
+def test_torchs_first_save_is_patched_by_the_path_alone(tmp_path):
+    code = f"""
+    import pickle, torch
+    from torch.distributed.checkpoint import async_save, load, save
+    assert [pickle.loads(pickle.dumps(each)) for each in (async_save, save)] == [async_save, save]
+    save({{"w": torch.ones(3)}}, checkpoint_id={str(tmp_path)!r})
+    load(back := {{"w": torch.zeros(3)}}, checkpoint_id={str(tmp_path)!r})
+    print(back["w"].tolist())
+    """
+    done = python(code, PATCHES, NEMO_CKPT_FIX_STRICT="1")
+    assert (output(done), "checked=all" in done.stderr) == ("[1.0, 1.0, 1.0]", True)
 
 
 @pytest.mark.parametrize("megatron_first", [False, True])
