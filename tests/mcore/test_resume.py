@@ -327,6 +327,20 @@ def test_clean_up_spares_the_last_whole_step(folder, saved, tmp_path, harm):
     assert run(lambda _: Job(folder).load()) == [10 if harm else 20] * 2
 
 
+def test_a_fork_that_syncs_its_tracker(folder):
+    def write(_):
+        with vars(checkpointing).get("open", open)(folder / TRACKER, "w") as tracker:
+            tracker.write("10")
+            tracker.flush()
+            os.fsync(tracker.fileno())
+        return tracker.name, tracker.closed
+
+    (folder / trackers.STATE).unlink(missing_ok=True)
+    assert run(write, world=1) == values(on_stock(write, world=1))
+    run(write, world=1)
+    assert on_stock_resumes(folder) == 10
+
+
 def test_the_catalog_names_what_this_release_has():
     patches = [each for each in catalog.PATCHES if each.module == checkpointing.__name__]
     absent = {

@@ -3,7 +3,9 @@
 import io
 import os
 import sys
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -60,10 +62,16 @@ def _replace(path: Any, make: Callable[[str], object]) -> None:
     LocalPath(str(path)).replace(make)
 
 
-class _Tracker(io.StringIO):
-    def __init__(self, path: Any) -> None:
-        super().__init__()
+class _Tracker(io.TextIOWrapper):
+    """A real file without a name, whose text takes the tracker's place when it is closed."""
+
+    def __init__(self, path: Any, **options: Any) -> None:
+        super().__init__(tempfile.TemporaryFile(), **options)  # noqa: SIM115
         self._path = path
+
+    @property
+    def name(self) -> Any:
+        return os.fspath(self._path)
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
@@ -72,14 +80,17 @@ class _Tracker(io.StringIO):
 
     def close(self) -> None:
         if not self.closed:
-            text = self.getvalue()
+            self.seek(0)
+            text = self.buffer.read()
             super().close()
-            _replace(self._path, lambda path: Path(path).write_text(text))
+            _replace(self._path, lambda path: Path(path).write_bytes(text))
 
 
 def open_file(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    if args[1:] == ("w",) and _is_local(args[0], TEXT):
-        return _Tracker(args[0])
+    is_known = args[1:] == ("w",) and kwargs.keys() <= {"encoding", "errors", "newline"}
+    if is_known and _is_local(args[0], TEXT):
+        with suppress(OSError):  # With no temporary directory, it is written as on stock.
+            return _Tracker(args[0], **kwargs)
     return wrapped(*args, **kwargs)
 
 
