@@ -9,22 +9,26 @@ _TRANSIENT = frozenset({
 })  # fmt: skip
 
 
-class NemoCkptFixError(Exception):
-    """The base of every exception that this package raises."""
+class NemoCkptFixError(BaseException):
+    """The base of every exception that this package raises.
+
+    Each is an Exception too, except where it stands for torch's CheckpointException, which is none.
+    """
 
 
-class SettingsError(NemoCkptFixError):
+class SettingsError(NemoCkptFixError, Exception):
     """A NEMO_CKPT_FIX_* variable cannot be understood."""
 
 
-class PatchError(NemoCkptFixError):
+class PatchError(NemoCkptFixError, Exception):
     """In strict mode, a patch does not fit the installed upstream code."""
 
 
 class CheckpointError(NemoCkptFixError):
     """A save, load or gather failed. Every rank raises it.
 
-    `ranks` holds the first few ranks at fault, where they are known.
+    `ranks` holds the first few ranks at fault, where they are known. Within the package, make one
+    with stock_errors.combine(), which gives it the other classes that it needs.
     """
 
     def __init__(self, message: str, ranks: tuple[int, ...] = ()) -> None:

@@ -64,7 +64,7 @@ class Replaced(Retryable):
 class Version(NamedTuple):
     """Tells one checkpoint at a path from the next."""
 
-    #: The save's id, or else the index's size and time.
+    #: From its seal, or else the index's size and time.
     identity: object
     #: How many ranks saved it, if it is sealed.
     ranks: int = 0

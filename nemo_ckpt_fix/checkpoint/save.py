@@ -14,8 +14,7 @@
     seal       all ranks   "files"       sizes and CRCs, to the leader (sealing.py)
                all ranks   "tally"       bytes written, any NaN, and whether anything was saved
     commit     leader                    switches the small files (storage/commit.py)
-               leader      "committed"   tells each rank which of the old files to delete
-    clean up   all ranks   "cleaned"     they are gone, and the leader removes the stage
+    clean up   all ranks                 delete the old files, and take stock's names (clean_up.py)
 
 An async save returns after "planned", and finalize() takes it up with the round "finalize". A
 failure in any round reaches every rank, which then delete what this save wrote, and retry or raise.
@@ -26,7 +25,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import InitVar, dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -40,19 +39,31 @@ from ..format import layout
 from ..format.layout import INDEX, DataName
 from ..format.seal import Seal
 from ..log import logger, rank, warn_once
-from ..storage import commit
 from ..storage.commit import Commit, Garbage
-from ..storage.stage import recover
+from ..storage.data_files import DataFiles
+from ..storage.stage import Stage, recover
 from ..transfer import gpu
 from ..transfer.job import Written
 from ..undo import Finally, interruptible
 from . import nan, sealing
 from .calls import collector_paused, recording_failure
+from .clean_up import CleanUp, Orders
 from .lineage import HISTORY
 from .transaction import Request, State, Transaction
 from .writing import announce, confirm, give_up_if_unsettled, resume_async_save
 
 T = TypeVar("T")
+
+
+class _Claim(NamedTuple):
+    """What the leader tells the other ranks before anything is written."""
+
+    save_id: str
+    #: What dead saves have left.
+    garbage: Garbage
+    tag: str = ""
+    has_links: bool = False
+    unsupported_reason: str = ""
 
 
 @dataclass
@@ -75,6 +86,8 @@ class Save:
     #: The state dict, to be searched for NaN. None if runs are not to fall back.
     state: InitVar[object] = None
     transaction: Transaction = field(init=False)
+    #: Its data files have taken stock's names since upstream made the index.
+    has_renamed_files: bool = field(default=False, init=False)
 
     def __post_init__(self, state: object) -> None:
         self._state, self._nan = state, nan.Finding()
@@ -83,8 +96,9 @@ class Save:
         self._lineage = HISTORY.next_save()
         self._began = time.monotonic()
         self._pause, self._bytes, self._retries, self._transport = 0.0, 0, 0, ""
-        self._id, self._index, self._size = "", 0, 1
+        self._id = ""
         self.transaction = Transaction(self.request)
+        self._clean_up = CleanUp(self.transaction, 0, 1)
 
     def run(self, upstream: Callable[[Transaction, Attempt], T]) -> T:
         """`upstream` plans and, if the save is blocking, writes. If not, finalize() ends it."""
@@ -117,28 +131,33 @@ class Save:
             return self._in_lock_step(body, subgroups=self.subgroups, retry=True, call=self.call)
 
     def _begin(self, attempt: Attempt) -> Transaction:
-        self._index, self._size = attempt.root.index, attempt.root.size
         if attempt.number:
             self.transaction = Transaction(self.request)
+        self._clean_up = CleanUp(self.transaction, attempt.root.index, attempt.root.size)
         transaction, folder = self.transaction, self.transaction.destination
         # This rank's disk may be its own, and hold a checkpoint that the leader cannot see.
-        stock_name = folder / DataName("", self._index, "").numbered(0)
+        stock_name = folder / DataName("", attempt.root.index, "").numbered(0)
         is_taken = attempt.round("save", not folder.creates_exclusively or stock_name.exists(), max)
-        answer = None
-        if self._index == self.request.leader:
+        claim = None
+        if attempt.root.index == self.request.leader:
             self._id = uuid.uuid4().hex
-            answer = *self._claim(may_use_stock_names=not is_taken), self._id
-        garbage, transaction.tag, self.unsupported_reason, self._id = attempt.round(
-            "claimed", answer, split=lambda whole, ranks: (self._share(whole[0], ranks), *whole[1:])
-        )
+            claim = self._claim(may_use_stock_names=not is_taken)
+        claim = attempt.round("claimed", claim, split=self._share_claim)
+        self._id, transaction.tag = claim.save_id, claim.tag
+        self.unsupported_reason = claim.unsupported_reason
         attempt.identity = f"save {self._id}"
-        self._delete(garbage)
+        is_follower = attempt.root.index != self.request.leader
+        transaction.files = DataFiles(Stage.of_save(folder, self._id), claim.has_links, is_follower)
+        self._clean_up.delete(claim.garbage)
         if self.unsupported_reason:
             attempt.retry = False  # What an attempt wrote cannot be told from what was there.
         return transaction
 
-    def _claim(self, *, may_use_stock_names: bool) -> tuple[Garbage, str, str]:
-        """Return what dead saves have left, the tag, and why there is no claim. On the leader."""
+    def _share_claim(self, claim: _Claim, ranks: range) -> _Claim:
+        return claim._replace(garbage=self._clean_up.share(claim.garbage, ranks))
+
+    def _claim(self, *, may_use_stock_names: bool) -> _Claim:
+        """Claim the destination, or else say why the save has to do without. On the leader."""
         transaction, reason = self.transaction, self.unsupported_reason
         if not reason:
             if not self.request.has_marker:  # Megatron's callers make it themselves.
@@ -146,15 +165,16 @@ class Save:
             self._check_free()
             own = transaction.commit = Commit(transaction.destination, self._id, self.request.hint)
             try:
-                garbage = own.begin(self._in_flight(), may_use_stock_names=may_use_stock_names)
-                return garbage, own.tag, ""
+                in_flight = transaction.stages_in_flight()
+                garbage = own.begin(in_flight, may_use_stock_names=may_use_stock_names)
+                return _Claim(self._id, garbage, own.tag, own.has_links)
             except Unknown as unknown:
                 transaction.commit, reason = None, str(unknown)
         warn_once(
             "%r: saving as stock does, without a commit or retries: %s. A save that fails or is"
             " killed there can damage the checkpoint that it replaces", str(self.path), reason,
         )  # fmt: skip
-        return Garbage(), "", reason
+        return _Claim(self._id, Garbage(), unsupported_reason=reason)
 
     def _check_free(self) -> None:
         place, others = self.transaction.destination, self.transaction.others()
@@ -170,9 +190,6 @@ class Save:
                 f"{str(place)!r} already holds a checkpoint, and NEMO_CKPT_FIX_OVERWRITE forbids"
                 " replacing it"
             )
-
-    def _in_flight(self) -> list[str]:
-        return [each.commit.stage.name for each in self.transaction.others() if each.commit]
 
     def finalize(self, finalizers: Sequence[Callable[[], object]]) -> None:
         """End an async save. `finalizers` are upstream's, which write the index and the marker."""
@@ -227,85 +244,35 @@ class Save:
             self._give_up(attempt)
             return
         files = sealing.gather(transaction, files, attempt)
-        old = None
-        if leader := transaction.commit:
-            if self._is_for_resuming:
-                HISTORY.enter_run(transaction.destination, self._lineage)
-            header = Seal(
-                self._id, time.time(), attempt.root.size, self._lineage, {}, {},
-                self._nan.proved, self._parts,
-            )  # fmt: skip
-            retire = sealing.stage(transaction, files, header)
-            names = [file.name for file in files or ()]
-            if transaction.once_sealed:
-                transaction.once_sealed(names)
-            old = Garbage(() if files is None else leader.old_files(names, self._in_flight()))
-            try:
-                leader.switch(retire, self._mark_committed)
-            except Exception as error:
-                raise NotRetryable from error
-        old = attempt.round("committed", old, split=self._share)
-        if not leader:
-            self._mark_committed()
-        self._delete(old)
-        attempt.round("cleaned")
-        if leader:
-            with self._only_warning():
-                commit.delete(transaction.destination, layout.LEFTOVERS)
-                leader.end()
+        leader = transaction.commit
+        orders = self._switch(leader, files, attempt.root.size) if leader else None
+        self.has_renamed_files = self._clean_up.after_commit(orders, attempt)
 
-    def _mark_committed(self) -> None:
-        self.transaction.move(State.COMMITTED)
-        for other in self.transaction.others():
-            if other.number < self.transaction.number and not other.is_running:
-                other.end(State.SUPERSEDED)
+    def _switch(self, leader: Commit, files: sealing.Files, ranks: int) -> Orders:
+        """Seal the save and commit it. On the leader."""
+        transaction = self.transaction
+        if self._is_for_resuming:
+            HISTORY.enter_run(transaction.destination, self._lineage)
+        header = Seal(
+            self._id, time.time(), ranks, self._lineage, {}, {}, self._nan.proved, self._parts
+        )
+        retire = sealing.stage(transaction, files, header)
+        new = [file.name for file in files or ()]
+        if transaction.once_sealed:
+            transaction.once_sealed(new)
+        old = [] if files is None else leader.old_files(new)
+        has_tag = any(layout.stock_name(name) != name for name in new)
+        may_rename = has_tag and transaction.are_stock_names_free()
+        try:
+            leader.switch(retire, transaction.mark_committed)
+        except Exception as error:
+            raise NotRetryable from error
+        return self._clean_up.orders(leader, old, new, may_rename=may_rename)
 
     def _give_up(self, attempt: Attempt) -> None:
         """End a save that has not failed, but has nothing to commit. A collective."""
         self.transaction.end(State.SUPERSEDED)
-        result = attempt.round("stopped")
-        for step in self._clean_ups():
-            own = None
-            with self._only_warning():
-                own = step(result)
-            result = attempt.round("cleaned", own)
-
-    def _clean_ups(self) -> list[Callable[[Any], object]]:
-        """List the steps that delete what was not committed, once every rank has stopped."""
-
-        def abort(_: None) -> Garbage | None:
-            return self.transaction.commit.abort() if self.transaction.commit else None
-
-        def delete(garbage: Garbage | None) -> bool | None:
-            self._delete(garbage or Garbage())
-            return garbage and True
-
-        def end(is_aborted: bool | None) -> None:
-            if is_aborted and self.transaction.commit:
-                self.transaction.commit.end()
-
-        return [abort, delete, end]
-
-    def _share(self, garbage: Garbage, ranks: range) -> Garbage:
-        """Pick the files that these ranks have to delete: their own, on whichever disk."""
-        files = [name for name in garbage.files if layout.writer_of(name) % self._size in ranks]
-        return garbage._replace(files=files)
-
-    def _delete(self, garbage: Garbage) -> None:
-        folder = self.transaction.destination
-        own = self._share(garbage, range(self._index, self._index + 1))
-        with self._only_warning():
-            commit.delete(folder, own.files)
-            if not own.files and self._index != self.request.leader:
-                commit.delete_unlisted(folder, self._index, own.tags, self.request.hint)
-
-    @contextmanager
-    def _only_warning(self) -> Iterator[None]:
-        """A file that cannot be deleted harms no checkpoint."""
-        try:
-            yield
-        except OSError as error:
-            logger.warning("rank %d: %s: cannot clean up: %s", rank(), self._what, error)
+        self._clean_up.give_up(attempt)
 
     @contextmanager
     def _entered(self) -> Iterator[None]:
@@ -324,6 +291,11 @@ class Save:
             self.transaction.end(State.ABORTED)
             self.reset()
 
+        clean_ups: list[Callable[[Any], object]] = [
+            lambda _: self._clean_up.abort(),
+            lambda garbage: self._clean_up.delete_aborted(garbage),
+            lambda has_to_stay: self._clean_up.end_aborted(has_to_stay),
+        ]
         began = time.monotonic()
         with ExitStack() as stack:
             stack.enter_context(metrics.within_save(lambda: self._id))
@@ -332,7 +304,7 @@ class Save:
                 stack.enter_context(collector_paused())
             # Rank 0 goes on to move or delete files, and must have no head start on its peers.
             result = LockStep(
-                self._what, self.group, rollback=roll_back, clean_ups=self._clean_ups(),
+                self._what, self.group, rollback=roll_back, clean_ups=clean_ups,
                 error=self.error, path=self.path, leader_last=True, **options,
             ).run(noting_transport)  # fmt: skip
         now = time.monotonic()

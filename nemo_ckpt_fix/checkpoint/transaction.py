@@ -18,6 +18,7 @@ from enum import Enum, auto
 from ..dcp.writer import Resolved
 from ..format.layout import MARKER
 from ..storage.commit import Commit
+from ..storage.data_files import DataFiles
 from ..storage.paths import StoragePath
 from ..transfer.job import Job
 from ..undo import overriding, setting
@@ -100,6 +101,8 @@ class Transaction:
         #: What its data files carry in their names.
         self.tag = ""
         self.commit: Commit | None = None
+        #: None until the leader has made its claim, before which the save has written nothing.
+        self.files: DataFiles | None = None
         #: The small files that upstream has written, on the leader.
         self.drafts: dict[str, bytes] = {}
         #: None if upstream writes in its own processes, or with a writer that we do not know.
@@ -154,6 +157,22 @@ class Transaction:
             for each in list(_begun.values())
             if each is not self and each.destination == self.destination and TRANSITIONS[each.state]
         ]
+
+    def stages_in_flight(self) -> list[str]:
+        """List the stages of those saves, on the leader."""
+        return [each.commit.stage.name for each in self.others() if each.commit]
+
+    def are_stock_names_free(self) -> bool:
+        """Say whether this save's commit stops every other of this job that writes under them."""
+        return all(each.tag or (each.job and not each.is_running) for each in self.others())
+
+    def mark_committed(self) -> None:
+        """Note that there is no way back, and end the earlier saves to the same place."""
+        if self.state is not State.COMMITTED:
+            self.move(State.COMMITTED)
+        for other in self.others():
+            if other.number < self.number and not other.is_running:
+                other.end(State.SUPERSEDED)
 
     def plan(self, job: Job) -> None:
         if self.state is not State.OPEN:

@@ -15,6 +15,8 @@ from torch.distributed.checkpoint.planner import SavePlan, SavePlanner, WriteIte
 from torch.distributed.checkpoint.storage import WriteResult
 
 from .. import settings
+from ..format import layout
+from ..storage.data_files import DataFiles
 from ..storage.paths import StoragePath
 from ..transfer import segments
 from ..transfer.feeder import Feeder, copy_of
@@ -102,6 +104,7 @@ def planned_bytes(item: WriteItem) -> int:
 def make_job(
     folder: StoragePath, plan: SavePlan, resolved: list[Resolved], *, hint: str, exclusive: bool,
     file_count: int | None = None, feeder: Feeder | None = None,
+    data_files: DataFiles | None = None,
 ) -> WriteJob:  # fmt: skip
     """Share the items out among that many files, or else among as many as suit their size.
 
@@ -125,7 +128,7 @@ def make_job(
             shares = segments.partition(pieces, count)
         for share in shares:
             files[f"{prefix}{plan.storage_data.prefix}{len(files)}.distcp"] = segments.cut(share)
-    return WriteJob(folder, files, exclusive=exclusive, feeder=feeder)
+    return WriteJob(folder, files, exclusive=exclusive, feeder=feeder, data_files=data_files)
 
 
 def file_count_of(writer: Any, plan: SavePlan) -> int:
@@ -133,6 +136,12 @@ def file_count_of(writer: Any, plan: SavePlan) -> int:
     if not writer.single_file_per_rank:
         return len(plan.items)
     return settings.current().files or int(writer.thread_count)
+
+
+def rename_files_in(index: Any) -> None:
+    """Give the data files stock's names in the Metadata that torch's save returns."""
+    for place in index.storage_data.values():
+        place.relative_path = layout.stock_name(place.relative_path)
 
 
 def gap_in_index(index: object) -> str | None:

@@ -4,16 +4,23 @@ The functions that take an index take torch's Metadata, or the stubs that stand 
 """
 
 import math
+import os
+import pickle
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from ..errors import Damage, Unknown
-from . import opcodes, unpickler
+from . import layout, opcodes, unpickler
 
 #: Later releases keep under this key, among the records, what earlier ones put in common.pt.
 COMMON_KEY = b"common_state/shard_0_1"
 _CHUNK = 4 << 20
+#: The opcodes of a short string, and in how many bytes each gives its length.
+_LENGTH_BYTES = {pickle.SHORT_BINUNICODE: 1, pickle.BINUNICODE: 4}
+_MAX_NAME = 255
+_OTHER_FORM = "its index does not hold their names in a form that we know"
 
 
 class Entry(NamedTuple):
@@ -80,6 +87,34 @@ def holds_common_state(stream: IO[bytes]) -> bool:
             if COMMON_KEY in stream.read(_CHUNK + len(COMMON_KEY)):
                 return True
     return False
+
+
+def without_tag(pickled: bytes, tag: str) -> bytes:
+    """Take a save's tag out of the file names in an index. Raises Unknown if that cannot be done.
+
+    Unpickling a large index takes seconds. So each name is changed where it lies, and opcodes
+    that do nothing fill the gap, which keeps the lengths of the pickle's frames right.
+    """
+    padding = (pickle.NONE + pickle.POP) * (len(tag) // 2)
+    changed = bytearray(pickled)
+    for match in re.finditer(rb"_%s\d+\.distcp" % tag.encode(), pickled):
+        start, opcode, name = _string_ending_at(pickled, match.end())
+        new = os.fsencode(layout.stock_name(os.fsdecode(name)))
+        length = len(new).to_bytes(_LENGTH_BYTES[opcode], "little")
+        changed[start : match.end()] = padding + opcode + length + new
+    if changed == pickled or len(changed) != len(pickled) or tag.encode() in changed:
+        raise Unknown(_OTHER_FORM)
+    return bytes(changed)
+
+
+def _string_ending_at(pickled: bytes, end: int) -> tuple[int, bytes, bytes]:
+    """Return the start, the opcode and the content of a file's name in a pickle."""
+    for size in range(1, min(_MAX_NAME, end) + 1):
+        for opcode, width in _LENGTH_BYTES.items():
+            head = opcode + size.to_bytes(width, "little")
+            if pickled.endswith(head, 0, end - size):
+                return end - size - len(head), opcode, pickled[end - size : end]
+    raise Unknown(_OTHER_FORM)
 
 
 def badly_tiled(index: Any, keys: Iterable[str | None]) -> str | None:

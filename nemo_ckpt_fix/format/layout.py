@@ -1,6 +1,8 @@
 """The names in a checkpoint directory, and which of them are provably a checkpoint's own."""
 
+import itertools
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 #: Megatron calls a directory complete exactly when it holds this file.
@@ -22,6 +24,7 @@ SMALL_FILES = (MARKER, INDEX, COMMON, MANIFEST, *LEFTOVERS)
 
 _TAG_DIGITS = 12
 _DATA_FILE = re.compile(rf"([^/]*)__(\d+)_(\d{{{_TAG_DIGITS}}}(?=\d))?\d+\.distcp")
+_INDEX_OF_A_RANK = re.compile(r"__\d+" + re.escape(INDEX))
 _STAGE = re.compile(re.escape(STAGE_PREFIX) + "[0-9a-f]{16}")
 
 
@@ -43,6 +46,17 @@ def data_name(name: str) -> DataName | None:
     return match and DataName(match[1], int(match[2]), match[3] or "")
 
 
+def stock_name(name: str) -> str:
+    """Return a file's name without the tag of its save, if it has one."""
+    match = _DATA_FILE.fullmatch(name)
+    return name[: match.start(3)] + name[match.end(3) :] if match and match[3] else name
+
+
+def has_an_index_for_each_rank(names: Iterable[str]) -> bool:
+    """Say whether torch has saved there with use_collectives=False."""
+    return any(map(_INDEX_OF_A_RANK.fullmatch, names))
+
+
 def writer_of(name: str) -> int:
     """Return the rank that a data file is named after, or 0."""
     return parts.rank if (parts := data_name(name)) else 0
@@ -61,6 +75,22 @@ def data_files(names: list[str], hint: str = "") -> dict[str, DataName]:
     """Pick the data files that a save has written. Anything else belongs to someone else."""
     found = {name: parts for name in names if (parts := data_name(name))}
     return {name: parts for name, parts in found.items() if parts.prefix in ("", hint)}
+
+
+def files_with_tags(names: list[str], tags: set[str], hint: str) -> list[str]:
+    """Pick the data files that saves with these tags have written.
+
+    Without a tag, only the count from 0 tells a rank's files from others that merely look alike.
+    """
+    files = data_files(names, hint)
+    found = [name for name, parts in files.items() if parts.tag and parts.tag in tags]
+    for rank in sorted({parts.rank for parts in files.values()}) if "" in tags else ():
+        for number in itertools.count():
+            numbered = {DataName(prefix, rank, "").numbered(number) for prefix in ("", hint)}
+            if not numbered & files.keys():
+                break
+            found += sorted(numbered & files.keys())
+    return found
 
 
 def own_files(names: list[str]) -> list[str]:

@@ -183,7 +183,10 @@ def read(index: IO[bytes]) -> Seal | None:
 
 
 def read_header(index: Readable) -> tuple[str, int] | None:
-    """Return a sealed index's save id and number of ranks, without reading or checking the rest."""
+    """Return what tells a sealed index from any other, and its number of ranks. Checks nothing.
+
+    The id is not enough: a save's index is switched once more when its files take stock's names.
+    """
     size = index.size
     start, magic = _TAIL.unpack(index.read(max(size - _TAIL.size, 0), _TAIL.size).ljust(_TAIL.size))
     if magic != MAGIC or start >= size:
@@ -191,7 +194,7 @@ def read_header(index: Readable) -> tuple[str, int] | None:
     length = int.from_bytes(index.read(start + _HEAD.size, 4), "little")
     with suppress(ValueError, LookupError, TypeError, ArithmeticError, RecursionError):
         fields = json.loads(index.read(start + _HEAD.size + 4, min(length, MAX_HEADER_BYTES)))
-        return str(fields["id"]), int(fields["ranks"])
+        return f"{fields['id']} {fields['small_files']}", int(fields["ranks"])
     return None
 
 

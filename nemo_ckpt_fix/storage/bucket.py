@@ -103,6 +103,7 @@ class BucketPath(StoragePath):
         try:
             size = self.stat().size
             self._ask(lambda client, key: client.copy(key, target_key), size)
+            self._ask(lambda client, _: _remove_from_replicas(client, target_key))
         except FileNotFoundError:
             return False
         self.delete()
@@ -125,6 +126,25 @@ class BucketPath(StoragePath):
         # A profile of type `file` has real folders, which the client leaves behind.
         if hasattr(client, "get_posix_path") and (folder := client.get_posix_path(key)):
             LocalPath(folder).rmdir()
+
+
+def _remove_from_replicas(client: Any, key: str) -> None:
+    """Drop the copies of a file that has been replaced. Upstream would go on reading them."""
+    if getattr(client, "replicas", None):
+        for replica in _implementation(client).writable_replicas:
+            with suppress(FileNotFoundError):
+                replica.delete(key)
+
+
+def _read(wanted: Any, client: Any, key: str) -> Any:
+    """Read a range. Through a replica the client would fetch, and copy on, the whole file."""
+    if getattr(client, "replicas", None):
+        return _implementation(client)._storage_provider.get_object(key, wanted)
+    return client.read(key, wanted)
+
+
+def _implementation(client: Any) -> Any:
+    return getattr(client, "_delegate", client)
 
 
 class _Source(Source):
@@ -151,7 +171,7 @@ def _read_range(path: BucketPath, file_size: int, offset: int, size: int) -> byt
     if (size := min(size, file_size - offset)) <= 0:
         return b""
     wanted = msc.types.Range(offset, size)
-    return bytes(path._ask(lambda client, key: client.read(key, wanted), size))
+    return bytes(path._ask(functools.partial(_read, wanted), size))
 
 
 def _open_stream(size: int, client: Any, key: str) -> Any:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from . import in_memory
 from .paths import Buffer, Sink, Source, Status, StoragePath, name_file, with_retries
 
 #: In one call to readv() or writev().
@@ -54,6 +55,9 @@ class LocalPath(StoragePath):
 
     def delete(self) -> bool:
         return self._unless_absent(lambda: os.unlink(self.path))
+
+    def link(self, target: StoragePath) -> None:
+        with_retries(lambda: os.link(self.path, target.path), self)
 
     def _unless_absent(self, operation: Callable[[], None]) -> bool:
         try:
@@ -99,28 +103,50 @@ class LocalPath(StoragePath):
         self.replace(lambda path: Path(path).write_bytes(data))
 
     def replace(self, make: Callable[[str], object], suffix: str = "") -> None:
-        """Have `make` write this file under another name, so that it appears whole."""
+        """Have `make` write this file under another name, so that it appears whole.
+
+        An error of its own is raised, and leaves the old file.
+        """
         target = self.resolve()
         draft = target.parent / f".{uuid.uuid4().hex[:8]}.{target.name}{suffix}"
 
-        def once() -> None:
+        def write_draft() -> None:
             make(draft.path)
             with suppress(OSError):
                 shutil.copymode(target.path, draft.path)
             draft.sync()
-            os.replace(draft.path, target.path)
 
         try:
-            with_retries(once, target)
+            with_retries(write_draft, target)
         except OSError as error:
-            if error.errno not in _CANNOT_RENAME:
+            if error.errno not in _CANNOT_RENAME or _can_create(draft):
                 raise
             make(target.path)
         else:
-            target.parent.sync()
+            _put_in_place(draft, target)
         finally:
             with suppress(OSError):
                 os.unlink(draft.path)
+
+
+def _can_create(file: StoragePath) -> bool:
+    """Say whether a folder takes a new file. One that does not may still let an old one change."""
+    try:
+        Path(file.path).touch()
+    except OSError as error:
+        return error.errno not in _CANNOT_RENAME
+    return True
+
+
+def _put_in_place(draft: StoragePath, target: StoragePath) -> None:
+    try:
+        with_retries(lambda: os.replace(draft.path, target.path), target)
+    except OSError as error:
+        if error.errno not in _CANNOT_RENAME:
+            raise
+        shutil.copyfile(draft.path, target.path)
+    else:
+        target.parent.sync()
 
 
 class _Descriptor:
@@ -172,6 +198,23 @@ class _Sink(Sink):
         if whole := self._size - self._size % _LARGEST_FOLIO:
             start, length = ctypes.c_int64(0), ctypes.c_int64(whole)
             _libc.sync_file_range(descriptor, start, length, _SYNC_FILE_RANGE_WRITE)
+
+    def begin_write(self, parts: Sequence[Buffer]) -> Callable[[], object]:
+        descriptor, offset = self._stream.fileno(), self._size
+        if not in_memory.is_in_memory(descriptor):
+            return super().begin_write(parts)
+        self._size += sum(map(len, parts))
+        os.ftruncate(descriptor, self._size)
+
+        def fill() -> None:
+            if in_memory.copy_into(descriptor, offset, parts):
+                return
+            left, at = list(parts), offset  # This also finds out what the matter is.
+            while left := _after(left, 0):
+                written = os.pwritev(descriptor, left[:_MAX_BUFFERS], at)
+                left, at = _after(left, written), at + written
+
+        return fill
 
     def finish(self) -> None:
         _fsync(self._stream.fileno(), self._path)

@@ -1,8 +1,10 @@
 """All that we ask of storage. An operation that fails in passing is repeated."""
 
+import errno
 import io
 import itertools
 import mmap
+import os
 import posixpath
 import time
 from abc import ABC, abstractmethod
@@ -63,6 +65,14 @@ class Sink(ABC):
     def write(self, parts: Sequence[Buffer]) -> None:
         """Append these. The caller may reuse their memory afterwards."""
 
+    def begin_write(self, parts: Sequence[Buffer]) -> Callable[[], object]:
+        """Append these by the time that the returned function has run.
+
+        The next may be begun meanwhile, which some storage can turn into speed.
+        """
+        self.write(parts)
+        return lambda: None
+
     @abstractmethod
     def finish(self) -> None:
         """Close the file. Once this returns, its content survives a power cut."""
@@ -122,6 +132,10 @@ class StoragePath(ABC):
     @abstractmethod
     def rmdir(self) -> None:
         """Remove a folder, if it is there and empty."""
+
+    def link(self, target: "StoragePath") -> None:
+        """Give this file a second name, which must be free. Not all storage can."""
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP), self.path)
 
     def sync(self) -> None:  # noqa: B027
         """Make a file's content, or a folder's entries, survive a power cut."""

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from ..errors import Damage, Unknown
-from ..format import index, marker, opcodes, parser, seal
+from ..format import index, layout, marker, opcodes, parser, seal
 from ..format.layout import COMMON, INDEX, MARKER
 from ..format.seal import Checksum
 from .paths import StoragePath
@@ -51,7 +51,7 @@ def _check_without_marker(report: Report, of_index: Report) -> bool:
     if is_megatrons:
         raise Damage(f"{MISSING}: the save did not finish")
     if not (folder / INDEX).exists():
-        if any(name.endswith(INDEX) for name in folder.listdir()):
+        if layout.has_an_index_for_each_rank(folder.listdir()):
             raise Unknown(f"{MISSING}, and each rank has an index of its own, which is not checked")
         raise Damage(f"{MISSING}: the save did not finish")
     report.seal = of_index.seal

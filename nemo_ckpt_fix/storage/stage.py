@@ -11,12 +11,13 @@ from ..errors import Damage, Unknown
 from ..format import journal as journals
 from ..format import layout
 from ..format.journal import Identity, Journal
-from ..format.layout import INDEX, MARKER
+from ..format.layout import INDEX, MANIFEST, MARKER
 from ..log import logger
 from ..stock_errors import combine
 from .paths import StoragePath
 
 _POLL = 0.1
+_ACCOUNT = "tag-"
 #: How long the owner of a commit gets to finish it, where this process cannot or should not.
 _OWNER_TIMEOUT = 5.0
 
@@ -26,6 +27,28 @@ class Stage:
         self.destination, self.name, self.root = destination, name, destination / name
         self.new, self.old = self.root / "new", self.root / "old"
         self.claim, self.journal = self.root / "claim", self.root / "commit.json"
+        #: What its save does to files with stock's names passes through here.
+        self.scratch = self.root / "scratch"
+        #: A second name of the claim, which shows that the storage has hard links.
+        self.link = self.root / "link"
+
+    @classmethod
+    def of_save(cls, destination: StoragePath, save_id: str) -> "Stage":
+        return cls(destination, layout.STAGE_PREFIX + save_id[:16])
+
+    def account_for(self, tag: str) -> None:
+        """Record that the data files with this tag are to go, unless the index names them."""
+        try:
+            (self.root / f"{_ACCOUNT}{tag}").write()
+        except FileNotFoundError:
+            raise gone(self.destination) from None
+
+    def accounts(self) -> set[str]:
+        """Return the tags that it has recorded."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            names = self.root.listdir()
+            return {name.removeprefix(_ACCOUNT) for name in names if name.startswith(_ACCOUNT)}
+        return set()
 
     def is_pending(self) -> bool:
         """Whether its commit has taken the marker away, and not yet put the new one in."""
@@ -45,6 +68,7 @@ class Stage:
 
     def revoke(self) -> bool:
         """See to it that its save has committed, or never will. True if it still had its claim."""
+        self.root.rmdir()  # Its claim comes first, so after this it has one, or never will.
         had_claim = self.claim.delete()
         self.old.rmdir()  # The marker is moved into it, so only one of the two can succeed.
         if self.is_pending():
@@ -55,6 +79,8 @@ class Stage:
                 (self.new / name).remove_tree()
             if self.journal.delete():
                 self.root.sync()
+        for name in (INDEX, MANIFEST):
+            (self.scratch / name).delete()
         return had_claim
 
     def install(self, journal: Journal, source: StoragePath) -> None:
@@ -154,7 +180,8 @@ def _finish(stage: Stage, journal: Journal) -> None:
     logger.warning("%r: finished a commit that had not ended", str(stage.destination))
     with suppress(OSError):
         (stage.new / MARKER).delete()
-        stage.root.remove_tree()
+        if not stage.accounts():  # Else its owner, or the next save, has files to delete first.
+            stage.root.remove_tree()
 
 
 def _is_intact(stage: Stage, journal: Journal, source: StoragePath) -> bool:

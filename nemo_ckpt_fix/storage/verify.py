@@ -99,7 +99,8 @@ def _sealed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
     for name, file in sorted(report.seal.data_files.items()):
         report.records += len(file.crcs) // 4
         report.bytes += file.size
-        if _check_size(report, name, file.size, exactly=True):
+        # No load opens an empty file, which torch's writer makes for a thread that has no items.
+        if file.size and _check_size(report, name, file.size, exactly=True):
             yield name, map(functools.partial(_sealed_entry, name), file.spans())
 
 

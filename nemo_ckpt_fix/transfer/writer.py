@@ -12,6 +12,7 @@ from ..format import records
 from ..format.crc import join_crcs
 from ..format.seal import SealedFile
 from ..progress import Progress
+from ..storage.data_files import DataFiles
 from ..storage.paths import Buffer, Sink, StoragePath, name_file, should_retry
 from . import buffers, gpu
 from .buffers import POOL, Slab
@@ -24,12 +25,17 @@ from .segments import Prepared, Segment, batches
 #: How long to wait for a thread that is stuck in a system call before leaving it behind.
 _JOIN_TIMEOUT = 10.0
 _MAX_OPEN_FILES = 64
+_MIN_TO_OVERLAP = 4 * buffers.SLAB
 
 
 class DataFile:
     """One data file being written. Its segments arrive from several threads, and go in in order."""
 
-    def __init__(self, path: StoragePath, segments: list[Segment], exclusive: bool) -> None:
+    def __init__(
+        self, path: StoragePath, segments: list[Segment], *, exclusive: bool, overlaps: bool
+    ) -> None:
+        """With `overlaps`, it has so many threads that their writes should not take turns."""
+        self._overlaps, self._ended = overlaps, itertools.count(1)
         self.path, self.batches, self._exclusive = path, batches(segments), exclusive
         self.locations: list[Location] = []
         self.error: BaseException | None = None
@@ -46,17 +52,30 @@ class DataFile:
             if self.error is not None:
                 return
         if self.sink is None:
-            self.sink = self.path.create(exclusive=self._exclusive, size=self._planned_size)
+            self.sink = self._create()
         parts = self._frame(pieces)
         progress.note(sum(map(len, parts)))
-        self.sink.write(parts)
-        if index == len(self.batches) - 1:
-            progress.note(self.size)
-            self.sink.finish()
-        progress.note()
+        rest = None
+        if self._overlaps:
+            rest = self.sink.begin_write(parts)
+        else:
+            self.sink.write(parts)
         with self._turn:
             self._next += 1
             self._turn.notify_all()
+        if rest:
+            rest()
+        if next(self._ended) == len(self.batches):
+            progress.note(self.size)
+            self.sink.finish()
+        progress.note()
+
+    def _create(self) -> Sink:
+        try:
+            return self.path.create(exclusive=self._exclusive, size=self._planned_size)
+        except FileExistsError as error:
+            why = f"{error.strerror} (has another job saved there meanwhile?)"
+            raise FileExistsError(error.errno, why, error.filename) from None
 
     def fail(self, error: BaseException) -> None:
         with self._turn:
@@ -95,9 +114,13 @@ class WriteJob(Job):
 
     def __init__(
         self, folder: StoragePath, files: dict[str, list[Segment]], *, exclusive: bool,
-        feeder: Feeder | None = None,
+        feeder: Feeder | None = None, data_files: DataFiles | None = None,
     ) -> None:  # fmt: skip
-        """With `exclusive`, a file that some other save has put there is an error."""
+        """With `exclusive`, a file that some other save has put there is an error.
+
+        `data_files` is the way to delete a file that has to be written again.
+        """
+        self._data_files = data_files
         self._files, self._exclusive, self._feeder = files, exclusive, feeder
         super().__init__(folder, sum(segment.size for segment in self._segments()))
         self._snapshot: list[Slab] | None = None
@@ -188,7 +211,12 @@ class WriteJob(Job):
         return Written([file.sealed() for file in whole], locations, rewrites)
 
     def _write_files(self, names: list[str]) -> None:
-        self._open = [DataFile(self.folder / n, self._files[n], self._exclusive) for n in names]
+        overlaps = self._snapshot is None and buffers.ring_size() > 2 * len(self._files)
+        overlaps = overlaps and self.size >= _MIN_TO_OVERLAP
+        self._open = [
+            DataFile(self.folder / n, self._files[n], exclusive=self._exclusive, overlaps=overlaps)
+            for n in names
+        ]
         # Each file's batches in order, so that a thread only ever waits for a running one.
         columns = [[(file, index) for index in range(len(file.batches))] for file in self._open]
         tasks = []
@@ -242,5 +270,9 @@ class WriteJob(Job):
         if not should_retry(error, retry, "writing the file again"):
             raise error
         for file in failed:
-            if file.sink and not self._stopped:
+            if not file.sink or self._stopped:
+                continue
+            if self._data_files:
+                self._data_files.delete_one(file.path.name)
+            else:
                 file.path.delete()

@@ -112,7 +112,7 @@ def test_what_another_kind_of_reader_has_read_is_checked(tmp_path, kind):
 
     def load(_):
         error = raised_by(loaded_step, None, storage_reader=reader())
-        assert isinstance(error, DamagedCheckpointError)
+        assert isinstance(error, DamagedCheckpointError) and not isinstance(error, Exception)
         return error.file, error.tensor
 
     path = tmp_path / "ckpt"
@@ -227,3 +227,33 @@ def test_a_writer_that_has_been_changed_is_left_to_stock(tmp_path, change):
     outcomes = launch(write)
     assert values(outcomes) and outcomes[0].log.count("saved '") == 1
     assert (verify(tmp_path).seal, reload(tmp_path, patched=True)) == (None, 2)
+
+
+def test_a_dry_run_on_the_fake_backend(tmp_path):
+    def dry_run(path):
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dcp.save({"w": torch.ones(3)}, checkpoint_id=path)
+        dist.destroy_process_group()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+        seen = []
+        for call, where in [(dcp.load, path), (dcp.save, path / "dry")]:
+            try:
+                call(back := {"w": torch.zeros(3)}, checkpoint_id=where)
+                seen.append(back["w"].tolist())
+            except BaseException as error:
+                seen.append(type(error).__name__)
+        dist.destroy_process_group()
+        return seen
+
+    both(dry_run, tmp_path, world=1)
+    assert verify(tmp_path / "patched").verdict == "whole"
+
+
+def test_an_integer_too_long_to_print(tmp_path):
+    def round_trip(path):
+        dcp.save({"seed": 10**5000, "w": torch.ones(1)}, checkpoint_id=path)
+        dcp.load_state_dict(back := {"seed": 0}, dcp.FileSystemReader(path))
+        return back["seed"] == 10**5000
+
+    assert both(round_trip, tmp_path) == [True, True] or torch.__version__ < "2.4"

@@ -7,7 +7,7 @@ import pytest
 
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.storage.verify import verify
-from rig import caught, command, damage, faults, mcore, run, values
+from rig import caught, command, damage, faults, mcore, replicas, run, values
 from rig.mcore import MODES, folders, loaded_step, on_stock, reload, save, state
 
 pytestmark = mcore.needs_msc
@@ -95,3 +95,19 @@ def test_a_local_path_that_is_mapped_to_a_bucket(tmp_path, bucket, env, mode):
         assert values(stock) == [4, 4]
     assert run(with_client(lambda _: write("patched", mode)), env=env) == [4, 4]
     assert verify(tmp_path / "bucket/patched").seal and not (tmp_path / "lustre").exists()
+
+
+@loads
+def test_a_profile_with_replicas(tmp_path):
+    def save_and_load_twice(_):
+        fetched, found = replicas.count_downloads(), []
+        for step in (1, 2):
+            save(state(step, **mcore.LARGE), STEP)
+            found.append(loaded_step(STEP, **mcore.LARGE))
+            replicas.wait_for_copies()
+        return found, fetched.value < 1 << 20
+
+    env = replicas.profile(tmp_path)
+    (tmp_path / "store/run/iter_0000001").mkdir(parents=True)
+    assert run(with_client(save_and_load_twice), env=env, world=1) == [([1, 2], True)]
+    assert reload(tmp_path / "store/run/iter_0000001", world=1, **mcore.LARGE) == 2

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -135,8 +136,13 @@ def test_killed_in_the_commit(tmp_path, mode):
         assert reload(tmp_path) == 1
         return
     assert not is_complete(tmp_path)
-    assert reload(tmp_path, patched=True) == 2
-    assert (reload(tmp_path), leftovers(tmp_path)) == (2, [])
+    assert (reload(tmp_path, patched=True), reload(tmp_path)) == (2, 2)
+    write_checkpoint(tmp_path, 3)  # The stage stays until then, to account for the old files.
+    assert (reload(tmp_path), leftovers(tmp_path)) == (3, [])
+    assert sorted(each.name for each in tmp_path.glob("*.distcp")) == [
+        "__0_0.distcp",
+        "__1_0.distcp",
+    ]
 
 
 def test_saving_over_what_a_killed_stock_save_left(tmp_path):
@@ -234,11 +240,11 @@ def test_what_a_killed_save_left_makes_room_for_the_next(tmp_path, at):
         save(state(2), path)
 
     def used(path):
-        total = 0
-        for folder, _, names in os.walk(path):
-            for name in filter(lambda name: name.endswith(".distcp"), names):
-                total += os.path.getsize(f"{folder}/{name}")
-        return total
+        sizes = {}  # By inode: a file with two names counts once.
+        for file in path.glob("*.distcp"):
+            with suppress(FileNotFoundError):
+                sizes[file.stat().st_ino] = file.stat().st_size
+        return sum(sizes.values())
 
     stock, patched = folders(tmp_path, "stock", "patched")
     assert "died" in kinds(launch(killed_at("create", at, patched)))

@@ -79,7 +79,8 @@ def test_a_save_is_sealed_whoever_writes_and_stock_reads_it(tmp_path, mode, disa
 @pytest.mark.parametrize("shared", [True, False])
 def test_beside_megatrons_own_manifest(tmp_path, mode, shared):
     parts = folders(tmp_path, "0", "0" if shared else "1")
-    run(lambda rank: save(state(1), parts[rank], mode, verify_integrity=True))
+    for step in (7, 1):  # The second has to rename its files, in the manifest too.
+        run(lambda rank, n=step: save(state(n), parts[rank], mode, verify_integrity=True))
     if not shared:
         shutil.copytree(parts[1], parts[0], dirs_exist_ok=True)
 

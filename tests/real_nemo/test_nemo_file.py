@@ -39,20 +39,20 @@ def file(tmp_path):
     return tmp_path / "my gpt[1].nemo"
 
 
-@pytest.mark.parametrize("fault", ["kill", "full disk"])
+@pytest.mark.parametrize("fault", ["kill", "full disk", "denied"])
 def test_the_old_file_outlasts_a_save_that_is_cut_short(file, fault):
     def cut_short(_):
         def copy(source, target, length, *args, **kwargs):
             target.write(source.read(length // 2))
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
-            raise faults.os_error("ENOSPC")
+            raise faults.os_error("ENOSPC" if fault == "full disk" else "EACCES")
 
         mcore.fork_the_manager()
         tarfile.copyfileobj = copy
         save_to(file, 2)
 
-    assert launch(cut_short, world=1)[0].kind == {"kill": "died", "full disk": "raised"}[fault]
+    assert launch(cut_short, world=1)[0].kind == ("died" if fault == "kill" else "raised")
     assert (restored_by_stock(file), list(file.parent.glob("*.nemo"))) == (1, [file])
     run(lambda _: save_to(file, 3), world=1)
     assert (restored_by_stock(file), list(file.parent.iterdir())) == (3, [file])

@@ -23,7 +23,7 @@ from nemo_ckpt_fix.storage.paths import Sink, Source, Status, StoragePath
 DIRECTORY = None
 #: A pause after which a process tries once more, and then gives up waiting.
 _AGES = 3600
-_CHANGES = {"replace", "mkdir", "rmdir", "unlink", "write", "create"}
+_CHANGES = {"replace", "mkdir", "rmdir", "unlink", "write", "create", "link"}
 
 
 class Failed(NamedTuple):
@@ -32,14 +32,14 @@ class Failed(NamedTuple):
 
 def apply(tree, verb, path, *more):
     """A call's result, and the tree after it. A tree maps each path to its bytes or DIRECTORY."""
-    target = more[0] if verb == "replace" else path
+    target = more[0] if verb in ("replace", "link") else path
     creates = verb in ("mkdir", "write", "create")
     if os.path.dirname(target) not in tree or not (creates or path in tree):
         return Failed(errno.ENOENT), tree
     inside = ()
     if verb in ("listdir", "rmdir"):
         inside = tuple(sorted(os.path.basename(p) for p in tree if os.path.dirname(p) == path))
-    if verb in ("mkdir", "create") and path in tree:
+    if verb in ("mkdir", "create", "link") and target in tree:
         return Failed(errno.EEXIST), tree
     if verb == "rmdir" and inside:
         return Failed(errno.ENOTEMPTY), tree
@@ -50,6 +50,8 @@ def apply(tree, verb, path, *more):
     after = {p: each for p, each in tree.items() if p != path}
     if verb == "replace":
         after[target] = tree[path]
+    elif verb == "link":  # No file changes once it has been written, so a copy will do.
+        after[target] = after[path] = tree[path]
     elif creates:
         after[path] = more[0] if more else DIRECTORY
     return None, after
@@ -115,6 +117,9 @@ class MemoryPath(StoragePath):
 
     def delete(self):
         return self._unless(errno.ENOENT, "unlink")
+
+    def link(self, target):
+        SYSTEM.call("link", self, target.path)
 
     def mkdir(self, *, parents=False):
         self._unless(errno.EEXIST, "mkdir")

@@ -14,6 +14,9 @@ from torch.distributed._tensor import DTensor, Shard, init_device_mesh
 from nemo_ckpt_fix.testing import shims
 from rig import launch, reloaded
 
+# torch imports these at a DTensor's first use, which would cost every forked rank seconds.
+importlib.import_module("torch._dynamo")
+
 HAS_NVRX = importlib.util.find_spec("nvidia_resiliency_ext") is not None
 if HAS_NVRX:
     nvrx_core, nvrx_writer, nvrx_saver = (

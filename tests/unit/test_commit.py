@@ -12,9 +12,10 @@ from contextlib import suppress
 import pytest
 
 from nemo_ckpt_fix import CheckpointError
-from nemo_ckpt_fix.format.layout import DataName
+from nemo_ckpt_fix.format.layout import DataName, stock_name
 from nemo_ckpt_fix.storage import commit, locate, stage
-from rig import faults, powercut, run
+from nemo_ckpt_fix.storage.data_files import DataFiles
+from rig import faults, leader, powercut, run
 
 STAGE = ".nemo_ckpt_fix.0123456789abcdef"
 THIRD_PARTY = {"notes.txt": b"not ours"}
@@ -45,22 +46,21 @@ def save(folder, step, files=1):
     """The leader's part in a save that has a common.pt."""
     own = commit.Commit(locate(folder), f"{step:016x}")
     try:
-        commit.delete(own.destination, own.begin([], may_use_stock_names=True).files)
+        garbage = own.begin([], may_use_stock_names=True)
+        DataFiles(own.stage, own.has_links).delete(garbage.files)
         names = [DataName("", rank, own.tag).numbered(0) for rank in range(files)]
         fill(folder, dict.fromkeys(names, b"%d" % step))
         own.put(".metadata", pickle.dumps(names))
         own.put("common.pt", b"%d" % step)
         own.put("metadata.json", b"{}")
-        old = own.old_files(names, [])
+        old = own.old_files(names)
         own.switch([], lambda: None)
     except OSError:
         with suppress(OSError, CheckpointError):
-            commit.delete(own.destination, own.abort().files)
-            own.end()
+            leader.abort(own)
         raise
     with suppress(OSError):
-        commit.delete(own.destination, old)
-        own.end()
+        leader.clean_up(own, old, names)
 
 
 def step_in(folder):
@@ -201,7 +201,9 @@ def test_the_commit_costs_the_same_for_any_number_of_files(tmp_path):
             changes.clear()
             save(folder, 2, files)
             assert step_in(folder) == 2
-            assert not any(verb == "rename" and ".distcp" in path for verb, path in changes)
+            # Only an old file, which is about to be deleted, ever moves.
+            moved = [os.path.basename(path) for verb, path in changes if verb == "rename"]
+            assert all(name == stock_name(name) for name in moved)
             found.append(sum(".distcp" not in path for _, path in changes))
         return found
 

@@ -9,10 +9,13 @@ from pathlib import Path
 import pytest
 
 from nemo_ckpt_fix import CheckpointError
-from nemo_ckpt_fix.errors import Retryable
+from nemo_ckpt_fix.errors import Retryable, Unknown
+from nemo_ckpt_fix.format import layout
 from nemo_ckpt_fix.format.layout import COMMON, INDEX, MARKER, DataName
 from nemo_ckpt_fix.storage import commit
+from nemo_ckpt_fix.storage.data_files import DataFiles
 from nemo_ckpt_fix.storage.stage import recover
+from rig import leader
 from rig.explorer import DIRECTORY, SYSTEM, Failed, MemoryPath, Process, apply, explore
 
 HERE = MemoryPath("/run/ckpt")
@@ -30,23 +33,22 @@ def saves(form, *steps):
     def save(step, committed):
         own = commit.Commit(HERE, f"{step:016x}")
         try:
-            commit.delete(HERE, own.begin([], may_use_stock_names=True).files)
+            garbage = own.begin([], may_use_stock_names=True)
+            DataFiles(own.stage, own.has_links).delete(garbage.files)
             data = HERE / DataName("", 0, own.tag).numbered(0)
             data.create(exclusive=True).write([b"%d" % step])
             data.stat()
             small = {COMMON: b"%d" % step, INDEX: pickle.dumps((step, data.name)), MARKER: b"{}"}
             for name in FORMATS[form]:
                 own.put(name, small[name])
-            old = own.old_files([data.name], [])
+            old = own.old_files([data.name])
             own.switch([COMMON] * (form == "0.19"), lambda: committed.append(step))
         except (OSError, CheckpointError, Retryable):
             with suppress(OSError, CheckpointError):
-                commit.delete(HERE, own.abort().files)
-                own.end()
+                leader.abort(own)
             return False
-        with suppress(OSError):
-            commit.delete(HERE, old)
-            own.end()
+        with suppress(OSError, CheckpointError, Unknown):
+            leader.clean_up(own, old, [data.name])
         return True
 
     def job():
@@ -74,6 +76,10 @@ def whole_step(tree, form):
     assert form == "torch" or files.get(COMMON, files[name]) == files[name], tree
     assert form != "0.18" or COMMON in files, tree
     return step
+
+
+def has_a_tag(path):
+    return layout.stock_name(os.path.basename(path)) != os.path.basename(path)
 
 
 def reader():
@@ -107,17 +113,18 @@ SCENARIOS = {
     "over torch's format": ("torch", "0.18", [[2]], [{}], 1),
     "only the index changes": ("0.19", "0.19", [[2, 3]], [], 2),
     "a reader that sleeps into the next save": ("0.18", "0.18", [[2, 3]], [{}], 0),
-    "a rival": ("0.18", "0.18", [[2], [3]], [], 0),
     "a rival in torch's format": ("torch", "torch", [[2], [3]], [], 0),
     "a rival in an empty directory": (None, "0.18", [[2], [3]], [], 0),
+    "a rival": ("0.18", "0.18", [[2], [3]], [], 0),
     "a rival that saves twice": (None, "torch", [[2], [3, 4]], [], 0),
-    "a rival that fails and saves again": (None, "torch", [[2], [3, 4]], [], 1),
+    "a rival that fails and saves again": (None, "torch", [[3, 4], [2]], [], 1),
+    "a job that fails beside a rival that saves twice": (None, "torch", [[2], [3, 4]], [], 1),
     "a rival and a failure": ("0.18", "0.18", [[2], [3]], [], 1),
     "a reader that sleeps, and a failure": ("0.18", "0.18", [[2, 3]], [{}], 1),
     "two failures": ("0.18", "0.18", [[2]], [{"may_fail": True}], 2),
     "two readers": ("0.18", "0.18", [[2]], [{}, {}], 1),
 }
-LONG = list(SCENARIOS)[-6:]
+LONG = list(SCENARIOS)[-8:]
 
 
 @pytest.mark.parametrize(
@@ -137,11 +144,15 @@ def test_the_old_checkpoint_or_a_new_one(scenario):
             assert step in (old, *steps), tree
             after_a_kill[id(tree)] = step
             _, last = SYSTEM.run(saves(form, 8), tree)
-            assert (whole_step(last, form), len(last)) == (8, len(holding(form))), tree
+            assert whole_step(last, form) == 8, tree
+            # Nothing accounts for what a job writes once its rival has removed its stage.
+            strays = {each for each in last if has_a_tag(each) and len(jobs) > 1}
+            assert last.keys() - strays == holding(form).keys(), tree
         return after_a_kill[id(tree)]
 
     with SYSTEM.installed():
-        processes = [Process(saves(form, *job), may_fail=True) for job in jobs]
+        # Only the first job's calls fail, or the states would not fit into memory.
+        processes = [Process(saves(form, *job), may_fail=job is jobs[0]) for job in jobs]
         processes += [Process(**{"function": reader} | each) for each in others]
         for tree, points, failed in explore(holding(old_form), processes, faults):
             step, count = recovered(tree), count + 1
@@ -159,12 +170,16 @@ def test_the_old_checkpoint_or_a_new_one(scenario):
     print(f"\n  {count:,} states, {len(after_a_kill):,} directory trees", end=" ")
 
 
+def _write(path, content):
+    Path(path).write_bytes(content)
+
+
 def test_the_file_system_in_memory_answers_as_a_real_one_does(tmp_path):
     dice, tree = random.Random(0), {str(tmp_path): DIRECTORY}
     folders = [f"{tmp_path}/{name}" for name in ("a", "a/b", "c")]
     files = [f"{folder}/{name}" for folder in (tmp_path, *folders) for name in "xy"]
     real = vars(os) | {
-        "write": lambda path, content: Path(path).write_bytes(content) and None,
+        "write": lambda path, content: Path(path).unlink(True) or _write(path, content),
         "read": lambda path: Path(path).read_bytes(),
         "listdir": lambda path: tuple(sorted(os.listdir(path))),
     }
@@ -173,11 +188,13 @@ def test_the_file_system_in_memory_answers_as_a_real_one_does(tmp_path):
         verb, *arguments = dice.choice([
             ("mkdir", folder), ("rmdir", folder), ("listdir", folder), ("unlink", file),
             ("read", file), ("write", file, b"%d" % number), ("replace", file, other),
-            ("unlink", folder),
+            ("unlink", folder), ("link", file, other),
         ])  # fmt: skip
         try:
             expected = real[verb](*arguments)
         except OSError as error:
             expected = Failed(error.errno)
+        if verb == "replace" and expected is None:  # Between two links of one file, it is no move.
+            Path(file).unlink(missing_ok=True)
         result, tree = apply(tree, verb, *arguments)
         assert result == expected

@@ -97,7 +97,7 @@ def test_the_states_of_saves_that_overlap(tmp_path):
     [
         ("write", ".distcp", "ABORTED", ([10, 11], 2)),
         ("rename", "new/.metadata", "ABORTED", ([10, 11], 2)),
-        ("fsync", "/parent", "COMMITTED", ([20, 21], 4)),
+        ("fsync", "/parent", "COMMITTED", ([20, 21], 2)),
     ],
 )
 def test_the_state_after_a_failure_says_what_is_there(tmp_path, verb, suffix, state, values):

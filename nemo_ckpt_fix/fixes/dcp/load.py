@@ -28,6 +28,7 @@ from ...storage import locate
 from ...undo import Finally, interruptible, overriding
 from .. import catalog
 from . import known, third_party
+from .clauses import as_torch_raises, noting_unwrapped
 from .known import Owner
 
 T = TypeVar("T")
@@ -56,9 +57,10 @@ def load_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     owner = known.owner_of(bound)
     if owner is Owner.MEGATRON:
         return upstream()
-    if owner is Owner.US:
-        return _take_over(bound.arguments, upstream)
-    return _leave_to_stock(bound.arguments["storage_reader"], upstream)
+    with as_torch_raises():
+        if owner is Owner.US:
+            return _take_over(bound.arguments, upstream)
+        return _leave_to_stock(bound.arguments["storage_reader"], upstream)
 
 
 def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
@@ -70,7 +72,7 @@ def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
             state.clear()
             state.update(before)
         check_index()
-        with reading_ranges(reader, folder):
+        with reading_ranges(reader, folder), noting_unwrapped():
             return upstream()
 
     load = Load(folder, folder, leaves_notes=catalog.is_chosen(catalog.RESUME))

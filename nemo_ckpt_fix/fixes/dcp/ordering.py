@@ -20,6 +20,7 @@ from ...stock_errors import combine
 from ...transfer import gpu
 from ...undo import Finally, interruptible
 from . import shutdown
+from .clauses import as_torch_raises
 
 T = TypeVar("T")
 
@@ -101,19 +102,22 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
 
 
 def _run_in_background(call: Call, upstream: Callable[[], T]) -> T:
-    if not call.turn.claim():
-        raise combine("async_save was interrupted before it returned")
+    with as_torch_raises():
+        if not call.turn.claim():
+            raise combine("async_save was interrupted before it returned")
     with Finally(call.end):
         _wait(call)
-        # torch would take this rank for the whole job, and save its share as if it were all.
-        if call.turn.group is not None and not dist.is_initialized():
-            why = "the process group was destroyed before async_save had begun to write"
-            raise combine(why, (), [dist.DistBackendError])
+        with as_torch_raises():
+            # torch would take this rank for the whole job, and save its share as if it were all.
+            if call.turn.group is not None and not dist.is_initialized():
+                why = "the process group was destroyed before async_save had begun to write"
+                raise combine(why, (), [dist.DistBackendError])
         return upstream()
 
 
 def _wait(call: Call) -> None:
-    call.turn.wait("waiting for an earlier save")
+    with as_torch_raises():
+        call.turn.wait("waiting for an earlier save")
 
 
 def call_of(planner: object) -> tuple[Call | None, object]:

@@ -35,6 +35,7 @@ from ...undo import interruptible, overriding
 from .. import catalog
 from ..megatron.calls import to_search
 from . import known, ordering, third_party
+from .clauses import as_torch_raises, noting_unwrapped
 from .known import Owner
 
 T = TypeVar("T")
@@ -71,7 +72,8 @@ def save_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     if owner is Owner.US:
         group = ALONE if given["no_dist"] else given["process_group"]
         run = functools.partial(_take_over, group, given, upstream)
-        return run(call) if call else numbered(group, lambda: _path_and_state(given), run)
+        with as_torch_raises():
+            return run(call) if call else numbered(group, lambda: _path_and_state(given), run)
     if not given.get("use_collectives", True):
         return _save_an_index_for_each_rank(writer, upstream)
     if outer := _transaction_of(writer):
@@ -95,11 +97,15 @@ def _take_over(group: Any, given: dict[str, Any], upstream: Callable[[], T], cal
     save = Save(request, folder, call, group, reset=_forget_plans, state=state)
 
     def write(transaction: Transaction, _: Attempt) -> T:
-        if save.unsupported_reason:
-            return upstream()
-        return _write_within(transaction, writer, upstream)
+        with noting_unwrapped():
+            if save.unsupported_reason:
+                return upstream()
+            return _write_within(transaction, writer, upstream)
 
-    return save.run(write)
+    index = save.run(write)
+    if save.has_renamed_files:
+        writers.rename_files_in(index)
+    return index
 
 
 def _save_an_index_for_each_rank(writer: Any, upstream: Callable[[], T]) -> T:
@@ -236,7 +242,7 @@ def plan_job(
         transaction.tensor_with_gap = writers.gap_in_items(item for item, _, _ in resolved)
     job = writers.make_job(
         transaction.destination, writers.with_tag(plan, transaction.tag), resolved, hint=hint,
-        exclusive=is_first, file_count=file_count, feeder=feeder,
+        exclusive=is_first, file_count=file_count, feeder=feeder, data_files=transaction.files,
     )  # fmt: skip
     transaction.plan(job)
     return job
@@ -244,7 +250,8 @@ def plan_job(
 
 def _write_data(transaction: Transaction, writer: Any, *args: Any, **kwargs: Any) -> Future[Any]:
     plan, planner = plan_and_planner(*args, **kwargs)
-    is_ours_to_choose = writer.single_file_per_rank
+    # Megatron's thread_count is about speed. The callers of torch's own save count on their files.
+    is_ours_to_choose = transaction.request.has_marker and writer.single_file_per_rank
     file_count = None if is_ours_to_choose else writers.file_count_of(writer, plan)
 
     def write() -> list[Any]:
