@@ -1,9 +1,11 @@
-"""Raises KeyboardInterrupt at a chosen line of a call, as Ctrl-C could."""
+"""Raises KeyboardInterrupt at a chosen line of a call, or sends it SIGINT at a chosen moment."""
 
 import contextlib
 import gc
 import os
+import signal
 import sys
+import threading
 
 import torch.distributed as dist
 
@@ -39,6 +41,25 @@ def at_line(number):
         sys.settrace(None)
 
 
+def after(seconds, call, on_signal):
+    """Make the call, and send this process SIGINT if it is still in there after that long."""
+    is_inside = True
+
+    def handle(*_):
+        if is_inside:
+            on_signal()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, handle)
+    timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
+    try:
+        timer.start()
+        call()
+    finally:
+        is_inside = False
+        timer.cancel()
+
+
 def sweep(save, loaded_step, victims):
     """Interrupt a save at many lines, and save again at once. Returns the last step, and how many
     saves raised. With several victims, each is interrupted at a line of its own.
@@ -57,9 +78,8 @@ def sweep(save, loaded_step, victims):
                 save(step - 1)
         except BaseException:
             raised += 1
-            save(
-                step
-            )  # Here, where the traceback still holds all that the interrupt has cut short.
+            # Here, where the traceback still holds all that the interrupt has cut short.
+            save(step)
         else:
             save(step)
         assert (loaded_step(), gc.isenabled()) == (step, True)

@@ -1,6 +1,7 @@
 """One lane of the soak: a job that saves through its faults, another job, and the verdict."""
 
 import fcntl
+import functools
 import gc
 import json
 import multiprocessing
@@ -10,6 +11,7 @@ import shutil
 import signal
 import threading
 import time
+import traceback
 from collections import Counter
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -19,14 +21,18 @@ import psutil
 import torch.distributed as dist
 
 import nemo_ckpt_fix
-from rig import faults, launch, mcore, run
+from rig import faults, interrupts, launch, mcore, run
 from rig.lane_formats import Megatron, Plain, found_in
 
 KILLS = ("kill one", "kill all")
 #: Another job saves to the same directory, while one rank sleeps through that or only pauses.
 RIVALS = ("rival", "racing rival")
-#: Added to the step that the rival saves.
-RIVAL = 10_000
+#: A real SIGINT, which the job catches. It then saves again at once.
+INTERRUPTS = ("interrupt one", "interrupt all")
+#: Added to the step that the rival saves, and to the one that follows an interrupt.
+RIVAL, AGAIN = 10_000, 20_000
+#: A second destination, which all ranks can see.
+BESIDE = "beside"
 #: The lanes' formats in turn, and whether each rank has a disk of its own.
 SETUPS = (Megatron, False), (Megatron, False), (Plain, False), (Megatron, True), (Plain, True)
 #: Seconds that a save may take. Stock's hangs are many, and each costs this long.
@@ -42,10 +48,21 @@ class Save:
     victim: int
     #: How far through the victim's steps the fault comes.
     position: float
-    #: An async save of the negative step is in flight to the same directory meanwhile.
+    #: Async saves of the negative step are in flight meanwhile: to the same directory, and beside.
     overlaps: bool
     #: Another job reads the directory meanwhile.
     watched: bool
+
+    @property
+    def is_saved_again_in_place(self):
+        return self.fault in INTERRUPTS and self.step % 2 == 0
+
+    @property
+    def step_beside(self):
+        """What its last save to the second destination holds, if it has one."""
+        if self.fault in INTERRUPTS and not self.is_saved_again_in_place:
+            return AGAIN + self.step
+        return -self.step if self.overlaps else None
 
 
 def plan(seed, count, world, kinds, form, unshared):
@@ -56,7 +73,7 @@ def plan(seed, count, world, kinds, form, unshared):
         victim = 0 if dice.random() < 0.6 else dice.randrange(1, world)
         fault = dice.choice([None, *kinds])
         mode, position = dice.choice(form.modes), dice.random()
-        company = dice.random() < 0.3 and form.can_overlap, dice.random() < 0.4 and not unshared
+        company = dice.random() < 0.3, dice.random() < 0.4 and not unshared
         yield Save(step, directory, mode, fault, victim, position, *company)
 
 
@@ -65,6 +82,7 @@ class Lane:
         self.folder, self.number, self.saves = folder, number, saves
         self.world, self.patched = world, patched
         self.notes, self.copies, self.work = mcore.folders(folder, "notes", "copies", "work")
+        (self.beside,) = mcore.folders(self.work, BESIDE)
         self.form, unshared = SETUPS[number % len(SETUPS)]
         self.disks = mcore.folders(self.work, *(f"disk{n * unshared}" for n in range(world)))
 
@@ -85,6 +103,9 @@ class Lane:
             for disk in set(self.disks):
                 (part,) = mcore.folders(disk, save.directory)
                 shutil.copytree(part, self.copies / str(save.step), dirs_exist_ok=True)
+            if save.step_beside:
+                copy = self.copies / f"{save.step}-{BESIDE}"
+                shutil.copytree(self.beside, copy, dirs_exist_ok=True)
 
     @contextmanager
     def _turn(self):
@@ -140,7 +161,8 @@ class Lane:
             if left:
                 if any(each.kind == "hung" or each.value == -signal.SIGALRM for each in outcomes):
                     hung.add(left[0].step)
-                shutil.rmtree(self.copies / str(left[0].step), ignore_errors=True)
+                for name in (str(left[0].step), f"{left[0].step}-{BESIDE}"):
+                    shutil.rmtree(self.copies / name, ignore_errors=True)
                 self.copy(left.pop(0))
         return hung
 
@@ -151,7 +173,7 @@ class Lane:
         form = self.form(self.number)
         self.note(f"pid{rank}", os.getpid())
         dist.barrier()
-        self._armed, self._steps = None, faults.Counter()
+        self._armed, self._steps, self._seconds = None, faults.Counter(), {}
         faults.on_storage(self.work, self._step)
         faults.on_collectives(self._step)
         for save in saves:
@@ -171,7 +193,7 @@ class Lane:
         self._steps.add(-self._steps.value)
         if rank == 0 and save.watched:
             self.note("watch", [save.step, save.directory])
-        outcome = _play_save(save, path, form)
+        outcome = self._play_save(rank, save, path, form)
         self._armed = None
         if not self.read(f"{save.step}.fired"):
             self.note(kind, self._steps.value)
@@ -192,11 +214,39 @@ class Lane:
         faults.wait_for(lambda: self.read(f"{save.step}.copied"), 3600)
         return True
 
+    def _play_save(self, rank, save, path, form):
+        def begin(where):
+            with suppress(BaseException):
+                return form.begin(-save.step, where)
+            return None
+
+        in_flight = [begin(path), begin(self.beside)] if save.overlaps else [None, None]
+        call, began = functools.partial(form.save, save.step, path, save.mode), time.monotonic()
+        if save.fault == "interrupt all" or (save.fault, save.victim) == ("interrupt one", rank):
+            delay, fired = save.position * self._seconds.get(save.mode, 0.05), []
+            saved = _succeeds(interrupts.after, delay, call, lambda: fired.append(True))
+            if fired:
+                self.note(f"{save.step}.fired", "signal")
+        else:
+            saved = _succeeds(call)
+        if save.fault in INTERRUPTS:
+            where = path if save.is_saved_again_in_place else self.beside
+            self.note(
+                f"{save.step}.{rank}.again", _succeeds(form.save, AGAIN + save.step, where, "sync")
+            )
+        elif saved and not save.watched:
+            self._seconds[save.mode] = time.monotonic() - began
+        earlier, beside = (bool(finish) and _succeeds(finish) for finish in in_flight)
+        self.note(f"{save.step}.{rank}.{BESIDE}", beside)
+        return "saved" if saved else "earlier saved" if earlier else "raised"
+
     def _step(self, verb, where):
         save = self._armed
         if save and save.watched and verb == "rename":
             time.sleep(random.random() * 0.004)
-        if save is None or _family(save.fault) not in ("any", "round" if verb == "round" else "io"):
+        if save is None or save.fault in INTERRUPTS:
+            return
+        if _family(save.fault) not in ("any", "round" if verb == "round" else "io"):
             return
         if (
             self._steps.add() != self._due
@@ -224,26 +274,38 @@ class Lane:
     def _load_copies(self, rank):
         paths = [self.copies / str(save.step) for save in self.saves]
         form = self.form()
-        by_stock = [found_in(form, path) for path in paths]
-        if not self.patched:
-            return by_stock, by_stock
-        nemo_ckpt_fix.install()
-        return by_stock, [found_in(form, path) for path in paths]
+        by_own = by_stock = [found_in(form, path) for path in paths]
+        if self.patched:
+            nemo_ckpt_fix.install()
+            by_own = [found_in(form, path) for path in paths]
+        with_one = [save.step for save in self.saves if save.step_beside]
+        beside = {step: found_in(form, self.copies / f"{step}-{BESIDE}") for step in with_one}
+        return by_stock, by_own, beside
 
     def judge(self, hung):
-        ((by_stock, by_own),) = run(self._load_copies, world=1, patched=False, deadline=3600)
+        ((by_stock, by_own, beside),) = run(
+            self._load_copies, world=1, patched=False, deadline=3600
+        )
         counts, points, fatal, whole, details = Counter(), Counter(), Counter(), {}, []
         looks = self.read("seen")
         for save, stock_found, found in zip(self.saves, by_stock, by_own, strict=True):
             said = [(self.read(f"{save.step}.{rank}") or [None])[0] for rank in range(self.world)]
             point, old = self.read(f"{save.step}.fired"), whole.get(save.directory)
             whole[save.directory] = found if isinstance(found, int) else None
-            harms = {each for each in (stock_found, found) if isinstance(each, str)}
+            loaded = stock_found, found, beside.get(save.step)
+            harms = {each for each in loaded if isinstance(each, str)}
+            is_interrupted = save.fault in INTERRUPTS
+            again, said_beside = (
+                [self.read(f"{save.step}.{rank}.{name}") for rank in range(self.world)]
+                for name in ("again", BESIDE)
+            )
             killed = point and save.fault in KILLS
             rival, seen = self.read(f"{save.step}.rival"), looks.get(str(save.step), [])
             # Whichever job commits last has replaced the other's checkpoint.
             latest = {save.step, RIVAL + save.step} if rival else {save.step}
-            whole_ones = {old, -save.step, *latest}
+            whole_ones = {old, -save.step, AGAIN + save.step, *latest}
+            if save.is_saved_again_in_place:
+                latest = {AGAIN + save.step}
             checks = {
                 "reader misled": set(seen) - whole_ones - {"complete", "replaced"},
                 "hung": save.step in hung,
@@ -253,7 +315,10 @@ class Lane:
                     {"earlier saved", "saved"} & {*said, rival}
                     and found not in {-save.step, *latest}
                 ),
-                "ranks disagree": not killed and len(set(said) - {None}) > 1,
+                "ranks disagree": not (killed or is_interrupted) and len(set(said) - {None}) > 1,
+                "could not save again": is_interrupted
+                and not (all(again) and AGAIN + save.step in loaded),
+                "wrong beside": any(said_beside) and beside[save.step] != save.step_beside,
             }
             harms |= {name for name, happened in checks.items() if happened}
             counts.update(["saves", *harms])
@@ -261,11 +326,12 @@ class Lane:
             counts["through torch alone"] += self.form is Plain
             counts["on unshared disks"] += len(set(self.disks)) > 1
             if harms:
-                story = f"{harms}, {said}, rival {rival}, found {found}, seen {set(seen)}"
+                story = f"{harms}, {said}, again {again}, beside {beside.get(save.step)}, rival {rival}, found {found}, seen {set(seen)}"
                 details.append(f"lane {self.number}: {save} at {point}: {story}")
             if point:
                 points[point] += 1
-                counts["kills" if killed else "rivals" if rival else "errors"] += 1
+                kind = "kills" if killed else "rivals" if rival else "errors"
+                counts["interrupts" if is_interrupted else kind] += 1
             if point and save.fault in ("EIO", "allocation"):
                 counts["transient errors"] += 1
                 counts["transient errors survived"] += set(said) == {"saved"}
@@ -287,21 +353,11 @@ class Lane:
         ]
 
 
-def _play_save(save, path, form):
-    queue = mcore.new_queue()
-    in_flight = save.overlaps and _succeeds(
-        lambda: queue.schedule_async_request(form.request(-save.step, path))
-    )
-    saved = _succeeds(form.save, save.step, path, save.mode)
-    earlier = in_flight and _succeeds(queue.maybe_finalize_async_calls, True)
-    queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
-    return "saved" if saved else "earlier saved" if earlier else "raised"
-
-
 def _succeeds(call, *arguments):
     try:
         call(*arguments)
     except BaseException:
+        traceback.print_exc()
         return False
     return True
 

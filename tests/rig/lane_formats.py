@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 
 from rig import mcore, plain
 
@@ -24,8 +25,21 @@ def _state(step):
     return found
 
 
+def _schedule(request):
+    queue = mcore.new_queue()
+
+    def finish():
+        try:
+            queue.maybe_finalize_async_calls(True)
+        finally:
+            queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
+
+    queue.schedule_async_request(request)
+    return finish
+
+
 class Megatron:
-    modes, can_overlap, marker = mcore.MODES, True, "metadata.json"
+    modes, marker = mcore.MODES, "metadata.json"
 
     def __init__(self, variant=0):
         strategy = mcore.strategy(**{"cached_metadata": True} if mcore.CACHES_PLANS else {})
@@ -37,8 +51,9 @@ class Megatron:
     def save(self, step, path, mode):
         mcore.save(_state(step), path, mode, sharded_strategy=self._strategy)
 
-    def request(self, step, path):
-        return mcore.request(_state(step), path, sharded_strategy=self._strategy)
+    def begin(self, step, path):
+        """Start an async save. Returns a function that waits for its end."""
+        return _schedule(mcore.request(_state(step), path, sharded_strategy=self._strategy))
 
     def is_complete(self, path):
         return mcore.dc.check_is_distributed_checkpoint(str(path))
@@ -51,7 +66,7 @@ class Megatron:
 
 
 class Plain:
-    modes, can_overlap, marker = plain.MODES, mcore.HAS_NVRX, ".metadata"
+    modes, marker = plain.MODES, ".metadata"
 
     def __init__(self, variant=0):
         plain.mesh()
@@ -59,8 +74,10 @@ class Plain:
     def save(self, step, path, mode):
         plain.save(plain.state(step), path, mode)
 
-    def request(self, step, path):
-        return plain.request(plain.state(step), path)
+    def begin(self, step, path):
+        if plain.HAS_NVRX and step % 2:
+            return _schedule(plain.request(plain.state(step), path))
+        return dcp.async_save(plain.state(step), checkpoint_id=path).result
 
     def is_complete(self, path):
         return (path / self.marker).exists()

@@ -1,4 +1,4 @@
-"""A seeded campaign of saves that meet kills and errors, played patched and stock.
+"""A seeded campaign of saves that meet kills, errors and interrupts, played patched and stock.
 
 The campaign is split into lanes, each a job of 2 to 4 ranks that is restarted whenever it dies or
 hangs. Some saves overlap an earlier one, and some have another job reading or saving beside
@@ -15,7 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from rig import mcore
-from rig.lane import KILLS, RIVALS, SETUPS, Lane, plan
+from rig.lane import INTERRUPTS, KILLS, RIVALS, SETUPS, Lane, plan
 
 ERRORS = ("EIO", "ENOSPC", "allocation", "bug")
 #: What must never happen.
@@ -27,12 +27,14 @@ HARMS = (
     "false success",
     "ranks disagree",
     "reader misled",
+    "could not save again",
+    "wrong beside",
 )
 
 
 def _run_lane(seed, number, count, patched):
     # Lane 0 is never killed, so that it lives long enough to show a leak.
-    world, kinds = 2 + number % 3, ERRORS + RIVALS + KILLS * 2 * (number > 0)
+    world, kinds = 2 + number % 3, ERRORS + RIVALS + INTERRUPTS * 2 + KILLS * 2 * (number > 0)
     with tempfile.TemporaryDirectory(prefix="soak-") as name:
         saves = list(plan(f"{seed}/{number}", count, world, kinds, *SETUPS[number % len(SETUPS)]))
         lane = Lane(Path(name), number, saves, world, patched)
@@ -84,6 +86,7 @@ def main():
         "looks by a reader",
         "kills",
         "errors",
+        "interrupts",
         *HARMS,
         "failed with no fault",
         "transient errors",
