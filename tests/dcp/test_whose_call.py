@@ -1,6 +1,5 @@
 """Writers, readers, planners and backends that we do not know behave as they do on stock."""
 
-import dataclasses
 import shutil
 import threading
 
@@ -13,6 +12,7 @@ from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.storage.verify import verify
 from rig import damage, faults, launch, plain, run, values
 from rig.plain import loaded_step, on_stock, raised_by, reload, save, state
+from rig.plain_options import ReusingABuffer, Unhashable
 
 
 def both(function, tmp_path, **options):
@@ -120,22 +120,6 @@ def test_what_another_kind_of_reader_has_read_is_checked(tmp_path, kind):
     name = damage.zero(path, "w1")
     assert "mixed" in values(on_stock(lambda _: loaded_step(None, storage_reader=reader())))
     assert run(load) == [(name, "w1")] * 2
-
-
-@dataclasses.dataclass
-class Unhashable(dcp.DefaultSavePlanner):
-    note: str = ""
-
-    def __post_init__(self):
-        super().__init__()
-
-
-class ReusingABuffer(dcp.DefaultSavePlanner):
-    def lookup_object(self, index):
-        found = super().lookup_object(index)
-        if not isinstance(found, torch.Tensor):
-            return found
-        return vars(self).setdefault("buffer", torch.empty_like(found)).copy_(found)
 
 
 class NeedingNoGrad(dcp.DefaultSavePlanner):

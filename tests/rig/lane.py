@@ -326,7 +326,9 @@ class Lane:
             counts["through torch alone"] += self.form is Plain
             counts["on unshared disks"] += len(set(self.disks)) > 1
             if harms:
-                story = f"{harms}, {said}, again {again}, beside {beside.get(save.step)}, rival {rival}, found {found}, seen {set(seen)}"
+                story = (
+                    f"{harms}, {said}, again {again}, rival {rival}, found {loaded}, {set(seen)}"
+                )
                 details.append(f"lane {self.number}: {save} at {point}: {story}")
             if point:
                 points[point] += 1
