@@ -45,6 +45,10 @@ SWIFT_NEEDS = "modelscope dacite json_repair addict attrdict binpacking datasets
 VERL_NEEDS = (
     "ray tensordict codetiming orjson cloudpickle torchdata pillow cachetools uvicorn fastapi"
 )
+TITAN_NEEDS = "grain datasets pyarrow tokenizers<1 tensorboard pillow"
+TRAINERS = (
+    "transformers==5.18.0 accelerate==1.16.0 lightning==2.6.6 torchao torchdata megatron-fsdp"
+)
 ONE_LOGGER = (
     "nv_one_logger_core nv_one_logger_training_telemetry"
     " nv_one_logger_pytorch_lightning_integration strenum overrides pydantic"
@@ -62,6 +66,8 @@ BASES = {
     "s3": (None, "torch==2.13.0 numpy boto3 multi-storage-client"),
     "bridge": (None, f"torch==2.13.0 {BRIDGE_NEEDS} multi-storage-client zlib-ng"),
     "tuning": (None, f"torch==2.13.0 {BRIDGE_NEEDS} {SWIFT_NEEDS} {VERL_NEEDS}"),
+    "titan": ("3.13", f"torch==2.16.0 numpy {TITAN_NEEDS}"),
+    "trainers": (None, f"torch==2.13.0 numpy {TRAINERS}"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
 }
@@ -83,6 +89,7 @@ def nemo(release, mcore, base="nemo"):
 
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 BRIDGE = "megatron-bridge==0.8.0", "nvidia-modelopt==0.49.0"
+TITAN = "torchtitan==0.4.0", "spmd_types", "attn-gym", "torch_remat", "torch_checkpointing"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
 PRODUCT = "tests/unit tests/adam tests/product"
 WITH_UNIT = "tests/unit tests/dcp tests/mcore tests/product/test_deadlines.py"
@@ -126,6 +133,8 @@ STACKS = {
     "bridge": Stack("0.21", "bridge", (NVRX_7, *BRIDGE), "tests/real_bridge"),
     "swift": Stack("0.16", "tuning", ("ms-swift==4.6.0",), "tests/real_swift"),
     "verl": Stack("0.16", "tuning", ("verl==0.9.1",), "tests/real_rl"),
+    "titan": Stack("0.21", "titan", TITAN, "tests/real_trainers/test_torchtitan.py"),
+    "trainers": Stack("0.16", "trainers", ("nemo-automodel==0.7.0",), "tests/real_trainers"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
@@ -141,7 +150,7 @@ GROUPS = {
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     NEWEST: [NEWEST, "newest-product"],
     "platforms": ["platforms", "s3-0.16", "s3-0.21"],
-    "frameworks": ["bridge", "verl", "swift", "nemo2.2"],
+    "frameworks": ["bridge", "verl", "swift", "nemo2.2", "titan", "trainers"],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }
 STACKS |= SHORTENED
