@@ -3,9 +3,13 @@
 import functools
 import logging
 import os
+import re
 import sys
 
 logger = logging.getLogger("nemo_ckpt_fix")
+
+#: Control characters, line separators, changes of direction and bytes that were no text.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _LastResort(logging.Handler):
@@ -16,9 +20,14 @@ class _LastResort(logging.Handler):
             print(self.format(record), file=sys.stderr, flush=True)
 
 
+def printable(text: str) -> str:
+    """Escape the characters that a terminal would act on, or that no encoding has."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def _name_every_line(record: logging.LogRecord) -> bool:
     """Put our name into the message itself, since a job's format may leave the logger's out."""
-    lines = record.getMessage().splitlines()
+    lines = map(printable, record.getMessage().rstrip("\n").split("\n"))
     record.msg, record.args = "\n".join(f"[nemo_ckpt_fix] {line}" for line in lines), ()
     return True
 

@@ -61,7 +61,7 @@ BASES = {
     "torch2.16": ("3.13", "torch==2.16.0 numpy"),
     "debian": ("/usr/bin/python3", "torch==2.13.0 numpy"),
     # The only Python that nvidia-resiliency-ext is built for.
-    NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client zlib-ng"),
+    NEWEST: ("3.12", "torch numpy build hatchling fusepy multi-storage-client zlib-ng safetensors"),
     "ray": (None, "torch==2.13.0 numpy ray nvidia-ml-py defusedxml httpx grpcio"),
     "s3": (None, "torch==2.13.0 numpy boto3 multi-storage-client"),
     "bridge": (None, f"torch==2.13.0 {BRIDGE_NEEDS} multi-storage-client zlib-ng"),
@@ -95,7 +95,7 @@ PRODUCT = "tests/unit tests/adam tests/product"
 WITH_UNIT = "tests/unit tests/dcp tests/mcore tests/product/test_deadlines.py"
 #: What differs most between releases. CI has time for the whole suite on only one.
 OLDER = "async destinations mpi no_process"
-NEWER = "formats future history local nan seal third_party values"
+NEWER = "clean_up forks formats future history local nan seal third_party values"
 SHORT = {
     "0.8": OLDER,
     "0.11": f"{OLDER} shutdown third_party",

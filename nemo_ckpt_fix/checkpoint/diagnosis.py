@@ -52,12 +52,19 @@ def problem_of(error: DamagedCheckpointError) -> Problem:
     return Problem(error.file, error.tensor, error.problem)
 
 
-def nothing_whole(skipped: Sequence[tuple[Step, Problem]], also: Sequence[type]) -> CheckpointError:
+def no_step(
+    skipped: Sequence[tuple[Step, Problem]], also: Sequence[type], dead_end: str = ""
+) -> CheckpointError:
+    """Return the error for a run that has skipped these steps, and has none to take instead."""
     (step, problem), *earlier = skipped
     cause = damaged(step.path, problem)
     others = "".join(f"; so is {each.path.name} ({why})" for each, why in earlier[:3])
-    text = f"{cause}{others}. No earlier step is whole, and the run will not start afresh"
-    return combine(text, (), [cause, *also])
+    why = (
+        f"And {dead_end}"
+        if dead_end
+        else "No earlier step is whole, and the run will not start afresh"
+    )
+    return combine(f"{cause}{others}. {why}", (), [cause, *also])
 
 
 def explain(

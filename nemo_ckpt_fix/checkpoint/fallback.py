@@ -13,6 +13,7 @@ from ..stock_errors import combine
 from ..storage.paths import StoragePath
 from ..storage.report import Problem
 from ..storage.stage import recover
+from .lineage import HISTORY
 
 #: What this process has proved, for its clean-up to know.
 _damaged: dict[StoragePath, tuple[Problem, object]] = {}
@@ -30,6 +31,10 @@ def known_damage(step: StoragePath) -> Problem | None:
 def report_fallback(skipped: Sequence[tuple[Step, Problem]], chosen: int, where: object) -> None:
     lost = max(step.number for step, _ in skipped) - chosen
     unit = skipped[0][0].unit.upper()
+    if with_nan := [
+        step.number for step, problem in skipped if problem.message == choose.HOLDS_NAN
+    ]:
+        HISTORY.nan_at = min(with_nan)
     if log.rank() == 0:
         log.logger.error(
             "RESUMING FROM %s %d, AND LOSING %d %sS. Skipped as damaged: %s",
@@ -40,6 +45,11 @@ def report_fallback(skipped: Sequence[tuple[Step, Problem]], chosen: int, where:
     metrics.emit("fallback", where, step=chosen, steps_lost=lost, skipped=listed)
 
 
+def report_warning(text: str) -> None:
+    if text and log.rank() == 0:
+        log.error_once("RESUMING WITH NaN: %s", text)
+
+
 def leave_note(folder: StoragePath, problem: Problem) -> None:
     try:
         notes.write(folder, problem)
@@ -47,10 +57,12 @@ def leave_note(folder: StoragePath, problem: Problem) -> None:
         log.logger.warning("cannot note that %r is damaged: %s", str(folder), error)
 
 
-def examine(step: Step, *, defer: bool = False) -> Verdict:
+def examine(
+    step: Step, *, defer: bool = False, check: judge.Check = judge.check_checkpoint
+) -> Verdict:
     """Judge a step by its small files, and by what this process has proved."""
     recover(frameworks.weights(step.path), defer=defer)
-    verdict = judge.examine(step, Depth.SMALL_FILES)
+    verdict = judge.examine(step, Depth.SMALL_FILES, check)
     verdict.noted = known_damage(step.path) or verdict.noted
     return verdict
 
@@ -64,8 +76,12 @@ def repair_trackers(run: StoragePath) -> Pointer | None:
         tracker.path.refresh()
     if not (unclean := [each for each in trackers.read(run) if not each.clean]):
         return None
-    if (pointer := choose.pointer_of(run, examine)) is None:
-        raise combine(f"{unclean[0].path.name} is empty or garbled, and no step is whole")
+    if (pointer := trackers.pointer(trackers.read(run))) is None:
+        guess = choose.without_pointer(run, examine)
+        if guess.step is None:
+            why = guess.dead_end or "no step is whole"
+            raise combine(f"{unclean[0].path.name} is empty or garbled, and {why}")
+        pointer = guess.step.pointer
     for tracker in unclean:
         try:
             named = frameworks.named_by(run, pointer)

@@ -40,7 +40,7 @@ from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..storage.stage import recover
 from ..undo import interruptible, setting
-from . import diagnosis, fallback, resume
+from . import diagnosis, fallback, next_start, resume
 from .calls import collector_paused
 from .diagnosis import Evidence, Finding
 from .lineage import HISTORY
@@ -128,7 +128,7 @@ class Load:
         result, record = numbered(group, lambda: (self.folder, None), in_lock_step)
         if is_whole:
             seal = self._seal()
-            HISTORY.note_load(seal.lineage if seal else None)
+            HISTORY.note_load(self.folder, seal, is_resume=resume.current() is not None)
             if seal and seal.nan and log.rank() == 0:
                 log.logger.warning("%r was saved with NaN in %r", str(self.path), seal.nan)
             metrics.publish_load(record)
@@ -141,9 +141,17 @@ class Load:
         self.version = self._look(recovers)
         # Ranks may load a checkpoint each, but not if this very group has saved it together.
         is_shared = self.version and self.version.ranks == attempt.root.size
-        seen = attempt.round("load", [(self.folder, self.version)] if is_shared else [], _first_two)
+        own = [(self.folder, self.version)] if is_shared else [], next_start.chosen(self.folder)
+        seen, steps = attempt.round(
+            "load", own, lambda a, b: (_first_two(a[0], b[0]), _first_two(a[1], b[1]))
+        )
         if len(seen) > 1 and seen[0][0] == seen[1][0]:
             raise Replaced
+        if len(steps) > 1:
+            raise combine(
+                f"the ranks have chosen different steps to resume from, {steps[0]!r} and"
+                f" {steps[1]!r}: their hosts do not see the same files. Start the job again"
+            )
         try:
             yield
         except BaseException as error:  # torch's CheckpointException is no Exception.

@@ -3,20 +3,21 @@
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from .. import log, settings, threads
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import Damage, Unknown
 from ..format import parser, seal
-from ..runs import frameworks
-from ..runs.choose import HOLDS_NAN
+from ..runs import choose, frameworks
 from ..runs.frameworks import Step
 from ..stock_errors import combine
 from ..storage.paths import Status, StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..transfer import buffers
 from . import diagnosis, fallback, resume
+from .lineage import HISTORY
 
 #: A step, or -1, and those of this rank's files that a load of it would read.
 Candidate = tuple[int, list[StoragePath]]
@@ -24,6 +25,14 @@ Candidate = tuple[int, list[StoragePath]]
 #: Each counts for as long as the file stays as it was.
 _passed: dict[StoragePath, Status | None] = {}
 _rejected: dict[StoragePath, Status | None] = {}
+
+
+class _Save(NamedTuple):
+    """What the seals of all ranks' files have to agree on."""
+
+    job: str
+    nan: str
+    nan_at: int
 
 
 def is_rejected(file: StoragePath) -> bool:
@@ -80,29 +89,42 @@ def newest_valid(
 def _reject_any(step: Step, files: list[StoragePath], attempt: Attempt) -> Problem | None:
     """Check this rank's files of one step. Returns the first rank's problem. A collective."""
     problem: Problem | None = None
-    saves: set[tuple[str, str]] = set()
+    saves: set[_Save] = set()
     for file in files:
         status, report = file.find(), _check(file)
         damage = _damage_in(report)
         (_rejected if damage else _passed)[file] = status
         problem = problem or damage
-        saves |= {(report.seal.id, report.seal.nan or "")} if report.seal else set()
-    found: tuple[Problem | None, set[tuple[str, str]]] = attempt.round(
+        if sealed := report.seal:
+            saves.add(_Save(sealed.id, sealed.nan or "", sealed.lineage.nan_at))
+    found: tuple[Problem | None, set[_Save]] = attempt.round(
         "checked", (problem, saves), lambda a, b: (a[0] or b[0], set(sorted(a[1] | b[1])[:2]))
     )
     first, saves = found
     if first or settings.current().salvage:
         return first
-    with_nan, resuming = max((name for _, name in saves), default=""), resume.current()
     if len(saves) > 1:  # Two jobs were each killed while saving this step.
         problem = Problem("", None, "the ranks' files are from different jobs")
-    elif with_nan and resuming and resuming.has_clean_step(step, attempt):
-        problem = Problem("", with_nan, HOLDS_NAN)
-    elif with_nan and log.rank() == 0:
-        log.warn_once("the local checkpoint of step %d has NaN in %r", step.number, with_nan)
+    elif saves:
+        problem = _nan_problem(step, saves.pop(), attempt)
     if problem:
         _rejected.update({file: file.find() for file in files})
     return problem
+
+
+def _nan_problem(step: Step, save: _Save, attempt: Attempt) -> Problem | None:
+    """Say whether NaN sends the run back from this step. A collective."""
+    HISTORY.nan_at = save.nan_at
+    if not save.nan:
+        return None
+    resuming = resume.current()
+    if resuming and (clean := resuming.clean_step(step, attempt)):
+        if clean.number >= save.nan_at:
+            return Problem("", save.nan, choose.HOLDS_NAN)
+        resuming.warnings[step.number] = choose.nan_has_returned(step, save.nan, clean)
+    elif log.rank() == 0:
+        log.warn_once("the local checkpoint of step %d has NaN in %r", step.number, save.nan)
+    return None
 
 
 def _damage_in(report: Report) -> Problem | None:

@@ -30,7 +30,8 @@ from ..distributed.lockstep import LockStep
 from ..errors import Unknown
 from ..format import seal
 from ..format.crc import crc32
-from ..format.seal import Lineage, Seal, SealedFile
+from ..format.lineage import Lineage
+from ..format.seal import Seal, SealedFile
 from ..progress import Progress
 from ..storage import locate
 from ..storage.paths import StoragePath, with_retries
@@ -39,6 +40,7 @@ from ..transfer.job import Job, Written
 from ..undo import Finally, interruptible
 from . import nan
 from .calls import collector_paused, recording_failure
+from .lineage import HISTORY
 from .writing import all_ended, give_up_if_unsettled, resume_async_save
 
 T = TypeVar("T")
@@ -73,7 +75,7 @@ class LocalSave:
                 ((job_id, uuid.uuid4().hex), nan.find(state)),
                 lambda a, b: (min(a[0], b[0]), a[1].join(b[1])),
             )
-            lineage = Lineage(shared_id, 0, {})
+            lineage = Lineage(shared_id, 0, {}, nan_at=HISTORY.nan_at)
             self._seal = Seal(shared_id, 0.0, attempt.root.size, lineage, {}, {}, found.proved)
             attempt.identity = f"save {self._id}"
             request = upstream()

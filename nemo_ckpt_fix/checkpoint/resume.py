@@ -21,8 +21,9 @@ from ..storage import locate
 from ..storage.paths import StoragePath
 from ..storage.report import Problem
 from ..undo import interruptible, setting
-from . import diagnosis, witnesses
-from .fallback import examine, leave_note, remember_damage, repair_trackers, report_fallback
+from . import diagnosis, fallback, witnesses
+from .fallback import examine
+from .lineage import HISTORY
 
 T = TypeVar("T")
 #: As the frameworks say it.
@@ -47,13 +48,15 @@ class Resume:
     #: The step that each run has answered with.
     chosen: dict[StoragePath, int] = field(default_factory=dict)
     skipped: list[tuple[Step, Problem]] = field(default_factory=list)
+    #: By step, what the user has to know if it is the one that is loaded.
+    warnings: dict[int, str] = field(default_factory=dict)
     #: All ranks are known to be reading, so that even a read that needs no peer can tell them.
     collective: bool = False
     #: The latest error that all ranks are known to have raised.
     shared_error: BaseException | None = None
     #: The framework is finding its step, with functions that call each other.
     asking: bool = False
-    #: On the leader, what each run's trackers said when the framework was last asked.
+    #: What each run's trackers said when the framework was last asked.
     _pointers: dict[StoragePath, Pointer | None] = field(default_factory=dict)
     #: The steps whose load has failed.
     _rejected: set[StoragePath] = field(default_factory=set)
@@ -63,29 +66,52 @@ class Resume:
     @interruptible
     def run(self, load: Callable[[], T], *, quietly: bool = False) -> T:
         tainted: set[tuple[str, str]] = set()
+        HISTORY.join_runs(self.own_runs)
         with setting(_current, self):
             while True:
                 self.touched = set()
                 try:
                     result = load()
                     break
-                except CheckpointError as error:
+                except (CheckpointError, Exception) as error:
                     if not self._has_another_step(error):
                         raise
                     tainted |= self.touched
         step = max(self.chosen.values(), default=NO_STEP)
-        lost = [each for each in self.skipped if each[0].number >= step]
-        if lost and not quietly:
+        if quietly:
+            return result
+        if step == NO_STEP:
+            HISTORY.note_fresh_start(self.own_runs)
+        fallback.report_warning(self.warnings.get(step, ""))
+        if lost := [each for each in self.skipped if each[0].number >= step]:
             self._check_nothing_survives(tainted)
-            report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
+            fallback.report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
         return result
 
-    def _has_another_step(self, error: CheckpointError) -> bool:
+    def _has_another_step(self, error: BaseException) -> bool:
         if error is not self.shared_error and not isinstance(error, DamagedCheckpointError):
-            return False
-        if any(self._has_moved(run) for run in list(self.chosen)):
+            return not isinstance(error, CheckpointError) and self._has_lost_its_step()
+        if self._has_any_moved():
             return True
         return isinstance(error, DamagedCheckpointError) and self._reject(error)
+
+    def _has_lost_its_step(self) -> bool:
+        """Say whether upstream has failed because another job has moved on, deleting this step.
+
+        Then the other ranks fail too. Those that fail in their load first meet this rank there.
+        """
+        with suppress(OSError):
+            if any(map(self._sees_a_move, self.chosen)):
+                with suppress(CheckpointError):
+                    return self._has_any_moved()
+                return self._has_any_moved()
+        return False
+
+    def _sees_a_move(self, run: StoragePath) -> bool:
+        return run in self._pointers and trackers.pointer(trackers.read(run)) != self._pointers[run]
+
+    def _has_any_moved(self) -> bool:
+        return any(self._has_moved(run) for run in list(self.chosen))
 
     def _reject(self, error: DamagedCheckpointError) -> bool:
         """Whether to choose again, now that a step is known to be damaged."""
@@ -100,7 +126,9 @@ class Resume:
 
     def _remember(self, step: StoragePath, problem: Problem) -> None:
         self._rejected.add(step)
-        remember_damage(step, problem)
+        fallback.remember_damage(step, problem)
+        if log.rank() == 0:
+            fallback.leave_note(step, problem)
         # In all of its runs: another may have passed over NaN for the sake of this step.
         for run in self.own_runs:
             self._forget(run)
@@ -146,22 +174,24 @@ class Resume:
         self.refuse_to_start_afresh()
         return pointer
 
-    def has_clean_step(self, before: Step, attempt: Attempt) -> bool:
-        """Whether one of its runs has an earlier step that is free of NaN. A collective."""
+    def clean_step(self, before: Step, attempt: Attempt) -> Step | None:
+        """Find an earlier step of its runs that is free of NaN. A collective."""
         found = None
         if attempt.root.index == 0:
-            lines = [frameworks.candidates(run) for run in self.own_runs if trackers.read(run)]
-            found = any(choose.has_clean_step(line, examine, before) for line in lines)
-        return bool(attempt.round("clean", found))
+            runs = [frameworks.candidates(run) for run in self.own_runs if trackers.read(run)]
+            found = choose.clean_step(runs, examine, before)
+        agreed: Step | None = attempt.round("clean", found)
+        return agreed
 
     def _read_trackers(self, run: StoragePath, attempt: Attempt) -> Pointer | None:
-        repaired = None
+        pointers = None
         if attempt.root.index == 0:
-            repaired = repair_trackers(run)
-            self._pointers[run] = trackers.pointer(found := trackers.read(run))
+            repaired = fallback.repair_trackers(run)
+            pointers = repaired, trackers.pointer(found := trackers.read(run))
             if remark := trackers.disagreement(found):
                 log.error_once("%r: %s", str(run), remark)
-        agreed: Pointer | None = attempt.round("trackers", repaired)
+        agreed: Pointer | None
+        agreed, self._pointers[run] = attempt.round("trackers", pointers)
         return agreed
 
     def _has_moved(self, run: StoragePath) -> bool:
@@ -171,9 +201,7 @@ class Resume:
         """
 
         def look(attempt: Attempt) -> bool:
-            is_moved = None
-            if run in self._pointers:
-                is_moved = trackers.pointer(trackers.read(run)) != self._pointers[run]
+            is_moved = self._sees_a_move(run) if attempt.root.index == 0 else None
             return bool(attempt.round("moved", is_moved))
 
         if has_moved := self._in_lock_step(f"reading the trackers of {str(run)!r}", look):
@@ -181,18 +209,24 @@ class Resume:
         return has_moved
 
     def _choose(self, run: StoragePath, pointer: int) -> None:
-        skipped, self.chosen[run] = self._in_lock_step(
+        number, choice = self._in_lock_step(
             f"choosing a step of {str(run)!r}",
             lambda attempt: _newest_valid(run, pointer, {*self.own_runs} - {run}, attempt),
         )
-        self.skipped += skipped
+        if choice.dead_end:
+            lost = [*self.skipped, *choice.skipped]
+            if not lost:
+                raise combine(choice.dead_end, (), self.error)
+            raise diagnosis.no_step(lost, self.error, choice.dead_end)
+        self.chosen[run], self.warnings[number] = number, choice.warning
+        self.skipped += choice.skipped
 
     def _in_lock_step(self, what: str, body: Callable[[Attempt], T]) -> T:
         return LockStep(what, retry=True, error=self.error).run(body)
 
     def refuse_to_start_afresh(self) -> None:
         if self.skipped:
-            raise diagnosis.nothing_whole(self.skipped, self.error)
+            raise diagnosis.no_step(self.skipped, self.error)
 
     def _check_nothing_survives(self, tainted: set[tuple[str, str]]) -> None:
         def unite(first: Sequence[set[object]], second: Sequence[set[object]]) -> list[set[object]]:
@@ -202,9 +236,6 @@ class Resume:
             "comparing two loads", lambda a: a.round("touched", (tainted, self.touched), unite)
         )
         if left := before - after:
-            if log.rank() == 0:
-                for step, problem in self.skipped:
-                    leave_note(step.path, problem)
             text = (
                 f"{self.skipped[0][0].path.name} is damaged, and the checkpoint before it does not"
                 f" replace all that was loaded from it, such as {min(left)[1]!r}. Start the job"
@@ -215,20 +246,20 @@ class Resume:
 
 def _newest_valid(
     run: StoragePath, pointer: int, beside: Collection[StoragePath], attempt: Attempt
-) -> tuple[choose.Skipped, int]:
-    """Return the steps to skip, and the newest up to the pointer that has nothing against it."""
-    skipped: choose.Skipped = []
-    chosen = pointer  # Below NO_STEP, it is Bridge's way to say: this very directory.
-    is_to_choose = attempt.root.index == 0 and pointer > NO_STEP
-    if is_to_choose and (newest := frameworks.named_by(run, Pointer(pointer))):
+) -> tuple[int, choose.Choice]:
+    """Return the number of the newest step up to the pointer that has nothing against it."""
+    untouched = pointer, choose.Choice(None, [])
+    answer = untouched if attempt.root.index == 0 else None
+    # A pointer below NO_STEP is Bridge's way to say: this very directory.
+    if answer and pointer > NO_STEP and (newest := frameworks.named_by(run, Pointer(pointer))):
         choice = choose.newest_valid(frameworks.back_from(newest), examine, beside)
-        skipped, chosen = choice.skipped, choice.step.number if choice.step else NO_STEP
-    skipped, chosen = attempt.round("steps", (skipped, chosen) if attempt.root.index == 0 else None)
+        answer = choice.step.number if choice.step else NO_STEP, choice
+    number, choice = attempt.round("steps", answer)
     # This rank may know the run by another path than the leader does.
-    skipped = [(step._replace(path=run / step.path.name), problem) for step, problem in skipped]
+    skipped = [(step._replace(path=run / step.path.name), why) for step, why in choice.skipped]
     if skipped and not _is_agreed(skipped, attempt):
-        return [], pointer
-    return skipped, chosen
+        return untouched
+    return number, choice._replace(skipped=skipped)
 
 
 def _is_agreed(skipped: choose.Skipped, attempt: Attempt) -> bool:

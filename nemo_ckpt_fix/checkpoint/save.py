@@ -91,9 +91,8 @@ class Save:
 
     def __post_init__(self, state: object) -> None:
         self._state, self._nan = state, nan.Finding()
-        self._parts, self._is_for_resuming = sealing.parts.get(), state is not None
+        self._parts = sealing.parts.get()
         self._what = f"saving {str(self.path)!r}"
-        self._lineage = HISTORY.next_save()
         self._began = time.monotonic()
         self._pause, self._bytes, self._retries, self._transport = 0.0, 0, 0, ""
         self._id = ""
@@ -141,6 +140,7 @@ class Save:
         claim = None
         if attempt.root.index == self.request.leader:
             self._id = uuid.uuid4().hex
+            self._lineage = HISTORY.next_save(self.request.folder)
             claim = self._claim(may_use_stock_names=not is_taken)
         claim = attempt.round("claimed", claim, split=self._share_claim)
         self._id, transaction.tag = claim.save_id, claim.tag
@@ -251,8 +251,6 @@ class Save:
     def _switch(self, leader: Commit, files: sealing.Files, ranks: int) -> Orders:
         """Seal the save and commit it. On the leader."""
         transaction = self.transaction
-        if self._is_for_resuming:
-            HISTORY.enter_run(transaction.destination, self._lineage)
         header = Seal(
             self._id, time.time(), ranks, self._lineage, {}, {}, self._nan.proved, self._parts
         )

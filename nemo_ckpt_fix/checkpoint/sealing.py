@@ -126,7 +126,6 @@ def stage(transaction: Transaction, files: Files, header: Seal) -> list[str]:
         commit.adopt_other_drafts()
     if pickled:
         commit.put(INDEX, pickled, ending)
-    # The marker last: clean-up takes a file that is newer than it for one that has been changed.
-    for name in sorted(small, key=lambda name: name == MARKER):
-        commit.put(name, small[name])
+    for name, data in small.items():
+        commit.put(name, data)
     return retire

@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..log import printable
 from ..runs import choose, judge, trackers
 from ..runs.frameworks import Step
 from ..runs.judge import Depth
@@ -39,27 +40,32 @@ class Examiner:
         self.check = functools.cache(_check)
         self.judge = functools.cache(lambda step: judge.examine(step, self.depth, self.check))
 
-    def resume_point(self, run: StoragePath, *, past_a_dead_end: bool = False) -> ResumePoint:
+    def resume_point(self, run: StoragePath, *, past_a_bad_pointer: bool = False) -> ResumePoint:
         """Storage's errors are raised."""
-        choice, dead_end = choose.examine_run(run, self.judge)
-        if dead_end and not past_a_dead_end:
+        choice, bad_pointer = choose.examine_run(run, self.judge)
+        if bad_pointer and not past_a_bad_pointer:
             cure = (
                 f"; `resume --repair` would point it at {choice.step.path.name}"
                 if choice.step
                 else ""
             )
-            return ResumePoint(error=f"the run's pointer leads nowhere: {dead_end}{cure}")
+            return ResumePoint(error=f"the run's pointer leads nowhere: {bad_pointer}{cure}")
         if choice.step is None:
-            return ResumePoint(None, choice.skipped, "no step up to the run's pointer is whole")
-        remarks = [*self.remarks_on(choice.step), *_remarks_on_trackers(choice.step)]
+            why = choice.dead_end or "no step up to the run's pointer is whole"
+            return ResumePoint(None, choice.skipped, why)
+        remarks = self._remarks_on(choice.step, choice.warning)
+        if not past_a_bad_pointer:
+            remarks += _remarks_on_trackers(choice.step)
         return ResumePoint(choice.step, choice.skipped, None, remarks)
 
-    def remarks_on(self, step: Step) -> list[str]:
+    def _remarks_on(self, step: Step, warning: str) -> list[str]:
         verdict, remarks = self.judge(step), []
         if verdict.needed.verdict == "unknown":
             why = next(map(str, (*verdict.needed.problems, *verdict.needed.notes)), "")
             remarks.append(f"nothing is proved against {step.path.name}, but: {why}")
-        if verdict.nan:
+        if warning:
+            remarks.append(warning)
+        elif verdict.nan:
             remarks.append(
                 f"{verdict.nan!r} holds NaN in {step.path.name}, and no earlier step is known to"
                 " be free of it"
@@ -84,7 +90,8 @@ class _Progress:
     def __call__(self, done: int, total: int) -> None:
         if time.monotonic() - self._shown_at > (0.2 if self._live else 2):
             self._shown_at = time.monotonic()
-            line = f"{done / max(total, 1):4.0%} of {total / 1e9:.2f} GB  {self._path.name[:50]}"
+            name = printable(self._path.name)[:50]
+            line = f"{done / max(total, 1):4.0%} of {total / 1e9:.2f} GB  {name}"
             print(line, end="\r" if self._live else "\n", file=sys.stderr, flush=True)
 
     def clear(self) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 
+from ..log import printable
 from ..runs import frameworks, trackers
 from ..runs.frameworks import Step
 from ..storage.paths import StoragePath
@@ -12,7 +13,7 @@ from .examine import Examiner, ResumePoint, path_of
 
 
 def _say(text: str) -> None:
-    print(f"nemo-ckpt-fix: {text}", file=sys.stderr)
+    print(f"nemo-ckpt-fix: {printable(text)}", file=sys.stderr)
 
 
 def _find(options: argparse.Namespace) -> ResumePoint:
@@ -21,7 +22,7 @@ def _find(options: argparse.Namespace) -> ResumePoint:
         folder.listdir()  # For the OS's words, if it has any.
         known = "Megatron-LM, Megatron-Bridge, NeMo, NeMo-RL, verl or ms-swift"
         return ResumePoint(error=f"it holds no step of {known}")
-    point = examiner.resume_point(run, past_a_dead_end=options.repair)
+    point = examiner.resume_point(run, past_a_bad_pointer=options.repair)
     for step, problem in point.skipped:
         _say(f"skipping {str(step.path)!r}: {problem}")
     if point.step and options.repair:
@@ -29,7 +30,6 @@ def _find(options: argparse.Namespace) -> ResumePoint:
         for step, _ in point.skipped:
             if step.path.parent != point.step.path.parent:
                 _say(f"the tracker in {str(step.path.parent)!r} is left as it is")
-        return point._replace(remarks=examiner.remarks_on(point.step))
     return point
 
 
@@ -61,7 +61,9 @@ def run(options: argparse.Namespace) -> bool:
         named = {"path": step and str(step.path), "step": step and step.number}
         listed = [{"path": str(each.path), "problem": str(why)} for each, why in point.skipped]
         print(json.dumps({"ok": bool(step), **named, "skipped": listed, "error": point.error}))
+    elif step and sys.stdout.isatty():
+        print(printable(str(step.path)))
     elif step:
-        # A path need not be valid text.
+        # A script needs the path as it is, and that need not be valid text.
         sys.stdout.buffer.write(os.fsencode(str(step.path)) + b"\n")
     return step is not None

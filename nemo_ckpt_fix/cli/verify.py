@@ -4,10 +4,13 @@ import argparse
 import dataclasses
 import json
 import os
+import re
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..log import printable
 from ..runs import files, frameworks, judge, trackers
 from ..runs.frameworks import Step
 from ..storage.paths import StoragePath
@@ -21,15 +24,25 @@ _LABELS = {"whole": "ok", "damaged": "BAD", "unknown": "UNKNOWN"}
 _PRUNED = [Problem(role, None, MISSING) for role in ("actor", "critic")]
 
 
+def _say(line: str) -> None:
+    print(printable(line))
+
+
 def _is_under(path: StoragePath, folder: StoragePath) -> bool:
     return Path(path.absolute().path).is_relative_to(folder.absolute().path)
 
 
+def _is_absent(folder: StoragePath) -> bool:
+    with suppress(OSError):  # Its check will say what the matter is.
+        return not folder.is_dir()
+    return False
+
+
 def _find(root: StoragePath, run: StoragePath | None) -> list[Step | StoragePath]:
-    """List the steps under a folder, and the checkpoints that are part of none, oldest first."""
+    """List the steps under a folder, and the checkpoints that are part of none, by number."""
     steps = frameworks.steps(run) if run else [frameworks.step_at(root)]
     found: dict[StoragePath, Step | StoragePath] = {
-        step.path.absolute(): step for step in steps if step and step.path.is_dir()
+        step.path.absolute(): step for step in steps if step and not _is_absent(step.path)
     }
     for path in files.checkpoints(root, _MAX_DEPTH):
         step = frameworks.step_of(path)
@@ -42,11 +55,14 @@ def _find(root: StoragePath, run: StoragePath | None) -> list[Step | StoragePath
         else:
             found[path.absolute()] = path
 
-    def age(each: Step | StoragePath) -> tuple[int, float]:
-        step = each if isinstance(each, Step) else Step(-1, each, frameworks.NEMO)
-        return step.number, frameworks.saved_at(step)
+    places = {step.path.absolute(): -place for place, step in enumerate(steps) if step}
 
-    return sorted(found.values(), key=age)
+    def order(path: StoragePath) -> tuple[int, int, str]:
+        each = found[path]
+        padded = re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.path)
+        return each.number if isinstance(each, Step) else -1, places.get(path, 0), padded
+
+    return [found[path] for path in sorted(found, key=order)]
 
 
 def _check_alone(path: StoragePath, examiner: Examiner) -> Report:
@@ -59,7 +75,12 @@ def _check_alone(path: StoragePath, examiner: Examiner) -> Report:
 
 def _check_step(step: Step, examiner: Examiner, point: ResumePoint) -> tuple[list[Report], bool]:
     """Return a report on each of a step's checkpoints, and whether all of the step is good."""
-    verdict = examiner.judge(step)
+    try:
+        verdict = examiner.judge(step)
+    except OSError:
+        with (report := Report(step.path)).checking(""):
+            raise
+        return [report], False
     reports = [_copy(report) for _, report in sorted(verdict.checkpoints.items())]
     is_old = point.step is not None and step.number < point.step.number
     if is_old and verdict.files.damage in _PRUNED:  # verl keeps its own number of each role.
@@ -92,11 +113,11 @@ def _show(report: Report, quick: bool) -> None:
     elif report.ok:
         facts.append("not sealed")
     facts += ["no CRCs"] * (quick and report.ok)
-    print(f"{_LABELS[report.verdict]:<4} {report.path}" + f"  ({', '.join(facts)})" * bool(facts))
+    _say(f"{_LABELS[report.verdict]:<4} {report.path}" + f"  ({', '.join(facts)})" * bool(facts))
     for line in (*report.problems[:_SHOWN_PROBLEMS], *report.notes):
-        print(f"       {line}")
+        _say(f"       {line}")
     if report.problem_count > _SHOWN_PROBLEMS:
-        print(f"       and {report.problem_count - _SHOWN_PROBLEMS} more problems")
+        _say(f"       and {report.problem_count - _SHOWN_PROBLEMS} more problems")
 
 
 def _as_json(report: Report) -> dict[str, object]:
@@ -162,7 +183,7 @@ def _examine(root: StoragePath, options: argparse.Namespace, result: _Result) ->
     if not result.reports and not run:
         result.error = "this is not a distributed checkpoint, and holds none"
     elif not options.json and all(report.path != root for report in result.reports):
-        print(f"newest good checkpoint: {result.newest_good or 'none'}")
+        _say(f"newest good checkpoint: {result.newest_good or 'none'}")
 
 
 def _verify(given: str, options: argparse.Namespace) -> dict[str, Any]:
@@ -174,11 +195,13 @@ def _verify(given: str, options: argparse.Namespace) -> dict[str, Any]:
     point = result.point
     if not options.json:
         if result.error:
-            print(f"BAD  {given}: {result.error}")
+            _say(f"BAD  {given}: {result.error}")
         elif point.step:
-            print(f"would resume from: {point.step.path}", *point.remarks, sep="\n       ")
+            _say(f"would resume from: {point.step.path}")
+            for remark in point.remarks:
+                _say(f"       {remark}")
         elif point.error:
-            print(f"would not resume: {point.error}")
+            _say(f"would not resume: {point.error}")
     return {
         "path": given,
         "ok": result.ok,

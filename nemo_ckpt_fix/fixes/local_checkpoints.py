@@ -11,7 +11,6 @@ import torch
 import wrapt
 
 from ..checkpoint import local_load
-from ..checkpoint.lineage import HISTORY
 from ..checkpoint.local_save import LocalSave, sealing
 from ..checkpoint.writing import write
 from ..distributed import calls
@@ -147,7 +146,6 @@ def find_latest(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> int:
 
 @interruptible
 def load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
-    HISTORY.note_load(None)
     strategy = manager.repl_strategy
     if strategy is None:  # Upstream makes no collective.
         return wrapped(*args, **kwargs)

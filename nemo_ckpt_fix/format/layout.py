@@ -15,10 +15,10 @@ MANIFEST = "integrity.json"
 STAGE_PREFIX = ".nemo_ckpt_fix."
 #: Says that a load has proved this checkpoint damaged.
 NOTE = ".nemo_ckpt_fix.damaged.json"
-#: Says that a later save, in a step beside this one, does not descend from it.
-ABANDONED = ".nemo_ckpt_fix.abandoned.json"
-#: Of no use to the checkpoint that replaces theirs.
-LEFTOVERS = (f"{INDEX}.tmp", NOTE, ABANDONED)
+#: In a run, followed by the name of a step that its framework has asked to delete.
+SPARED_PREFIX = ".nemo_ckpt_fix.spared."
+#: Of no use to the checkpoint that replaces theirs. Release 0.3.0 wrote the last.
+LEFTOVERS = (f"{INDEX}.tmp", NOTE, ".nemo_ckpt_fix.abandoned.json")
 #: A checkpoint's own files, other than its data files.
 SMALL_FILES = (MARKER, INDEX, COMMON, MANIFEST, *LEFTOVERS)
 

@@ -4,7 +4,6 @@ from ..errors import Unknown
 from . import text
 
 TORCH_DIST, ZARR = "torch_dist", "zarr"
-MAX_BYTES = 1 << 20
 _KNOWN: dict[str, tuple[object, ...]] = {
     "sharded_backend": (TORCH_DIST, ZARR),
     "sharded_backend_version": (1,),
@@ -15,8 +14,6 @@ _KNOWN: dict[str, tuple[object, ...]] = {
 
 def parse(data: bytes) -> dict[str, object]:
     """Return a marker's fields. Raises Damage if it is no JSON, and Unknown if it is no marker."""
-    if len(data) > MAX_BYTES:
-        raise Unknown(f"it has more than {MAX_BYTES >> 20} MiB")
     fields = text.json_object(data)
     if "sharded_backend" not in fields:
         raise Unknown("it names no sharded_backend")

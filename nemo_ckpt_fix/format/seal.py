@@ -8,6 +8,7 @@ import io
 import itertools
 import json
 import os
+import re
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ from typing import IO, NamedTuple
 
 from ..errors import Damage, Unknown
 from .crc import crc32
+from .lineage import Lineage
 from .parser import Readable
 
 VERSION = 1
@@ -32,6 +34,9 @@ _TAIL = struct.Struct("<Q8s")
 #: The length of a data file's name, its size, its number of spans, and the bytes in each length.
 _FILE = struct.Struct("<HQIB")
 _LENGTH_CODES = {4: "I", 8: "Q"}
+
+_YEAR_9000 = 221_845_392_000
+_PART = re.compile(r"\w[\w.-]{0,254}", re.ASCII)
 
 _MAX_COMMENT = 0xFFFF
 _STAMP = b"nemo_ckpt_fix save "
@@ -80,33 +85,6 @@ class SealedFile(NamedTuple):
         for (length,), (crc,) in zip(lengths, struct.iter_unpack("<I", self.crcs), strict=True):
             yield Span(offset, length, crc)
             offset += length
-
-
-#: Among the ancestors, with the time at which a job loaded something that had no lineage.
-UNSEALED = "unsealed"
-
-
-class Lineage(NamedTuple):
-    """A save's place in history. A branch is a job's saves, until the job goes back."""
-
-    branch: str
-    number: int
-    #: For each other branch that it descends from, the number of the last such save.
-    ancestors: dict[str, int]
-
-    def descends_from(self, other: "Lineage") -> bool:
-        if other.branch == self.branch:
-            return other.number < self.number
-        return other.number <= self.ancestors.get(other.branch, 0)
-
-    def may_descend_from(self, other: "Lineage", saved_at: float) -> bool:
-        """Whether the other save, made at that time, is on this one's line or could be."""
-        if other.branch == self.branch or self.descends_from(other):
-            return True
-        # An unsealed checkpoint hides its ancestors, but those would share no past with us.
-        known = {self.branch, *self.ancestors} - {UNSEALED}
-        is_related = bool(known & {other.branch, *other.ancestors})
-        return not is_related and saved_at < self.ancestors.get(UNSEALED, 0)
 
 
 @dataclass
@@ -205,6 +183,9 @@ def read_at(index: IO[bytes], start: int) -> Seal | None:
     head = index.read(_HEAD.size)
     magic, crc, version, length = _HEAD.unpack(head.ljust(_HEAD.size))
     if magic != MAGIC:
+        # The CRC does not cover the magic, and so shows that these bytes were a seal.
+        if 0 < length <= min(room, MAX_BYTES) and _crc(head, index.read(length)) == crc:
+            raise Damage("its seal is corrupt (wrong magic)")
         return None
     if length > room:
         raise Damage("its seal is cut short")
@@ -227,19 +208,31 @@ def _decode(body: bytes) -> Seal:
     fields = json.loads(body[4 : 4 + header_size])
     files = list(itertools.islice(_decode_files(body, 4 + header_size), MAX_FILES + 1))
     _check_limits(len(body), header_size, len(files))
-    lineage, small = fields["lineage"], fields["small_files"]
-    ancestors = {branch: int(number) for branch, number in lineage["ancestors"].items()}
-    nan, parts = fields.get("nan"), fields.get("parts")
-    return Seal(
+    small, nan, parts = fields["small_files"], fields.get("nan"), fields.get("parts")
+    seal = Seal(
         id=str(fields["id"]),
         time=float(fields["time"]),
         ranks=int(fields["ranks"]),
-        lineage=Lineage(str(lineage["branch"]), int(lineage["number"]), ancestors),
+        lineage=Lineage.parse(fields["lineage"]),
         small_files={name: Checksum(int(size), int(crc)) for name, (size, crc) in small.items()},
         data_files=by_name(files),
         nan=None if nan is None else str(nan),
         parts=None if parts is None else {name: bool(needed) for name, needed in parts.items()},
     )
+    _check_fields(seal)
+    return seal
+
+
+def _check_fields(seal: Seal) -> None:
+    """Raise ValueError for a value that no save would have written."""
+    if not 0 <= seal.time < _YEAR_9000:
+        raise ValueError(f"its time is {seal.time}")
+    if not 0 < seal.ranks < 1 << 32:
+        raise ValueError("its number of ranks is absurd")
+    if not all(0 <= each.size < 1 << 63 for each in seal.small_files.values()):
+        raise ValueError("the size of a small file is absurd")
+    if not all(map(_PART.fullmatch, seal.parts or ())):
+        raise ValueError("one of its parts is no file's name")
 
 
 def _decode_files(body: bytes, at: int) -> Iterator[SealedFile]:

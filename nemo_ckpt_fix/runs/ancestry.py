@@ -1,109 +1,136 @@
-"""Which of a run's steps lead to its newest, by the lineage in their seals."""
+"""Which of a run's steps lead to its newest, by the lineage in their seals.
+
+Two steps are in a fork if their seals show a common past, and neither descends from the other.
+Steps without a seal, or without a common past, prove nothing about each other.
+"""
 
 import functools
-import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import NamedTuple
 
-from ..format.layout import ABANDONED
-from ..format.seal import Lineage
+from ..format.lineage import Lineage
+from ..format.seal import Seal
 from ..storage import small_files
 from ..storage.paths import StoragePath
-from . import files, frameworks, notes
+from . import files
 from .frameworks import MAX_DEPTH, Step
 
-
-class _Saved(NamedTuple):
-    time: float
-    lineage: Lineage
-    id: str
-    folder: StoragePath
+#: By each checkpoint's part of a step. verl's actor and critic are saved by different jobs.
+Seals = dict[str, Seal]
+Relation = Callable[[Lineage, Lineage], bool]
 
 
-#: A step's saves, by their paths within it. verl's actor and critic are saved by different jobs.
-Saves = dict[str, _Saved]
+def part_of(step: Step, checkpoint: StoragePath) -> str:
+    """Return a checkpoint's path within its step, in a form that is the same for every step."""
+    part = os.path.relpath(checkpoint.path, step.path.path)
+    return "." if part.startswith("iter_") else part  # ms-swift repeats the step's number here.
 
 
-def ancestry(steps: Sequence[Step]) -> Iterator[Step]:
-    """Yield the first step, and then those of the rest that no seal shows to be abandoned."""
-    if not steps:
-        return
-    yield steps[0]
-    saves = {step: _saves(step) for step in steps}
-    head = saves[steps[0]]
-    # The step that was saved last shows which way the run has taken, if the first has no seal,
-    # or has only its number to say that it is the newest.
-    if not head or steps[0].framework.pointer == "highest":
-        saves = {step: own for step, own in saves.items() if not _is_abandoned(own)}
-        head = max(saves.values(), key=_time, default={})
-
-    def newer_first(first: Step, second: Step) -> int:
-        return _descends(saves[second], saves[first]) - _descends(saves[first], saves[second])
-
-    line = [step for step in steps[1:] if step in saves and _may_descend(head, saves[step])]
-    yield from sorted(line, key=functools.cmp_to_key(newer_first))
-
-
-def note_abandoned(new: Step, lineage: Lineage) -> None:
-    """Leave a note in each step that a job's first save in a run does not descend from.
-
-    Its seal says as much, but may be lost once it is the only one left of its line.
-    """
-    for step in frameworks.up_to(new.path.parent, None, new.framework):
-        saves = {} if step.path == new.path else _saves(step)
-        if not saves:
-            continue
-        first = next(iter(saves.values()))
-        if not any(lineage.may_descend_from(each.lineage, each.time) for each in saves.values()):
-            notes.abandon(first.folder, first.id)
-        elif not (first.folder / ABANDONED).delete():
-            return  # All before it have been dealt with by the job that saved it.
-
-
-def _is_abandoned(saves: Saves) -> bool:
-    return any(notes.is_abandoned(each.folder, each.id) for each in saves.values())
-
-
-def not_left_behind(steps: Sequence[Step], by: Step) -> list[Step]:
-    """Drop the steps that were saved before one of another directory, but do not lead to it."""
-    later = _saves(by)
-    saves = ((step, _saves(step)) for step in steps)
-    return [step for step, own in saves if _time(own) > _time(later) or _may_descend(later, own)]
-
-
-def last_saved_first(steps: Sequence[Step]) -> list[Step]:
-    """Put the step that a seal shows to be the latest in front, unless a higher one has no seal."""
-    times = {step: _time(_saves(step)) for step in steps}
-    sealed = list(itertools.takewhile(times.get, steps))
-    return sorted(sealed, key=times.__getitem__, reverse=True) + list(steps[len(sealed) :])
-
-
-def _may_descend(later: Saves, earlier: Saves) -> bool:
-    answers = [
-        later[part].lineage.may_descend_from(earlier[part].lineage, earlier[part].time)
-        for part in later.keys() & earlier.keys()
-    ]
-    return any(answers) or not answers
-
-
-def _descends(later: Saves, earlier: Saves) -> bool:
-    shared = later.keys() & earlier.keys()
-    return any(later[part].lineage.descends_from(earlier[part].lineage) for part in shared)
-
-
-def _saves(step: Step) -> Saves:
+def seals_of(step: Step) -> Seals:
+    """Read a step's seals, without their lists of files. Storage's errors are raised."""
     found = {}
-    with suppress(FileNotFoundError):  # Clean-up may be deleting it.
+    with suppress(FileNotFoundError, NotADirectoryError):  # Clean-up may be deleting it.
         for folder, is_checkpoint in files.walk(step.path, MAX_DEPTH, into_checkpoints=False):
-            if is_checkpoint and (sealed := small_files.seal_in(folder)):
-                part = os.path.relpath(folder.path, step.path.path)
-                # ms-swift puts the step's number into this path too.
-                part = "." if part.startswith("iter_") else part
-                found[part] = _Saved(sealed.time, sealed.lineage, sealed.id, folder)
+            if is_checkpoint and (seal := small_files.seal_in(folder)):
+                seal.data_files = {}
+                found[part_of(step, folder)] = seal
     return found
 
 
-def _time(saves: Saves) -> float:
-    return max((each.time for each in saves.values()), default=0)
+def nan_in(seals: Seals) -> str | None:
+    """Return a parameter that held NaN, "" if none did, or None if that is not known."""
+    return max((seal.nan for seal in seals.values() if seal.nan is not None), default=None)
+
+
+class Line:
+    """The steps from a run's pointer backwards, less those that a seal proves abandoned.
+
+    The first step's seal is the guide. Without `has_pointer`, the first is merely the highest, and
+    the guide is the highest step from which the run cannot have gone back.
+    """
+
+    def __init__(self, steps: Sequence[Step], *, has_pointer: bool = True) -> None:
+        self._steps = steps
+        self._has_pointer = has_pointer
+        #: The guide, and the last of its ancestors that has been passed.
+        self._guides: list[Step] = []
+        self.seals = functools.cache(seals_of)
+
+    def __iter__(self) -> Iterator[Step]:
+        """Yield the steps, the highest first. No seal is read before it is needed."""
+        self._guides = []
+        for step in self._steps:
+            # Whoever needs a step that cannot be read meets the error again, in rival_of().
+            with suppress(OSError):
+                if self.has_left(step):
+                    continue
+            yield step
+            with suppress(OSError):
+                if self._leads_to_a_guide(step):
+                    self._guides[1:] = [step]
+                elif not self._guides and (self._has_pointer or not self.successor_of(step)):
+                    self._guides = [step]
+
+    def has_left(self, step: Step) -> bool:
+        """Say whether a seal on this line proves that step abandoned."""
+        return any(self.is_fork(guide, step) for guide in self._guides)
+
+    def rival_of(self, step: Step) -> Step | None:
+        """Find a step in a fork with this one, if no seal says which of the two the run took."""
+        if step == self._steps[0] or self._leads_to_a_guide(step):
+            return None
+        if not self._guides:
+            return self.successor_of(step)
+        return next((each for each in self._forks_with(step) if not self.has_left(each)), None)
+
+    def successor_of(self, step: Step) -> Step | None:
+        """Find a lower step that the run may have saved after going back from this one."""
+        lower = (each for each in self._forks_with(step) if each.number <= step.number)
+        return next((each for each in lower if not self.is_later(step, each)), None)
+
+    def is_later(self, first: Step, second: Step) -> bool:
+        return any(self._compare(first, second, Lineage.is_later_than))
+
+    def is_fork(self, first: Step, second: Step) -> bool:
+        """Say whether the first step's seals show that the second is not on its line."""
+        answers = self._compare(first, second, self._is_off_the_line)
+        return bool(answers) and all(answers)
+
+    def _leads_to_a_guide(self, step: Step) -> bool:
+        return any(any(self._compare(guide, step, Lineage.descends_from)) for guide in self._guides)
+
+    def _forks_with(self, step: Step) -> Iterator[Step]:
+        for other in self._readable() if self.seals(step) else ():
+            if self.is_fork(step, other) or self.is_fork(other, step):
+                yield other
+
+    def _compare(self, first: Step, second: Step, relation: Relation) -> list[bool]:
+        ours = self.seals(first)
+        theirs = self.seals(second) if ours else {}
+        return [relation(ours[part].lineage, theirs[part].lineage) for part in ours & theirs.keys()]
+
+    def _is_off_the_line(self, own: Lineage, other: Lineage) -> bool:
+        if own.branch == other.branch or own.descends_from(other) or other.descends_from(own):
+            return False
+        if other.branch in own.ancestors:
+            return True
+        common = own.past & other.past
+        if common and not (own.within_run or other.within_run):
+            common &= self._branches  # Or it may be a teacher's, which both jobs had loaded.
+        return bool(common)
+
+    @functools.cached_property
+    def _branches(self) -> set[str]:
+        return {
+            seal.lineage.branch for step in self._readable() for seal in self.seals(step).values()
+        }
+
+    def _readable(self) -> Iterator[Step]:
+        """Yield the steps whose seals can be looked at. The others may never be needed."""
+        for step in self._steps:
+            try:
+                self.seals(step)
+            except OSError:
+                continue
+            yield step

@@ -13,6 +13,7 @@ from . import trackers
 _BY_TORCH = (".pt", ".ckpt")
 _NO_WEIGHTS = (".json", ".yaml", ".txt", ".jinja", ".model", ".py", ".md")
 _COUNTERS = (trackers.TRAIN_STATE, "data.pt")
+_NEVER_BLANK = (trackers.TEXT, trackers.RUN_CONFIG)
 _JSON = ("io.json", "training_info.json")
 #: A look that skips the data still reads a file of up to this size.
 _SMALL = 1 << 20
@@ -71,15 +72,7 @@ def check(report: Report, name: str, *, needed: bool, skip_data: bool) -> None:
             for listed in sorted(safetensors.files_in(file.source()) - {*file.parent.listdir()}):
                 if "/" not in listed:
                     report.add_damage(name.removesuffix(file.name) + listed, None, MISSING)
-        elif file.name == trackers.RUN_CONFIG:
-            text.check_run_config(_read(file), by_bridge=needed)
         elif file.name in _JSON:
-            text.json_object(_read(file))
-        elif file.name == trackers.TEXT and needed and trackers.is_blank(_read(file)):
+            text.json_object(file.read())
+        elif file.name in _NEVER_BLANK and needed and trackers.is_blank(file.read()):
             raise Damage("is empty")
-
-
-def _read(file: StoragePath) -> bytes:
-    if file.stat().size > text.MAX_BYTES:
-        raise Unknown(f"it has more than {text.MAX_BYTES >> 20} MiB")
-    return file.read()

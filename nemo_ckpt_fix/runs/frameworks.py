@@ -2,9 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
+from ..format.lineage import Lineage
 from ..storage import small_files
 from ..storage.paths import StoragePath
 from . import parts, trackers
@@ -17,12 +20,14 @@ class Framework(NamedTuple):
     #: How it finds its step: by a tracker, the newest finished NAME-last, or the highest number.
     pointer: Literal["tracker", "last", "highest"]
     parts: Callable[[StoragePath], parts.Parts]
+    #: The name of a folder within those parts that no resume reads.
+    unread: str = ""
 
 
 #: Megatron-Bridge's is Megatron-LM's.
 MEGATRON = Framework(r"iter_(\d+)|release", "tracker", parts.megatron)
 VERL = Framework(r"global_step_(\d+)", "tracker", parts.verl)
-NEMO_RL = Framework(r"step_(\d+)", "highest", parts.nemo_rl)
+NEMO_RL = Framework(r"step_(\d+)", "highest", parts.nemo_rl, unread="consolidated")
 SWIFT = Framework(r"checkpoint-(\d+)", "highest", parts.swift)
 #: Its default names count samples. A twin whose name ends in -EMA holds averaged weights.
 NEMO = Framework(
@@ -71,25 +76,30 @@ def step_at(path: StoragePath) -> Step | None:
 def steps(run: StoragePath) -> list[Step]:
     """List a run's steps, the highest first."""
     named = (step_at(run / name) for name in run.listdir())
-    # A link that leads nowhere is a step on storage that is not mounted.
     found = [step for step in named if step and not _is_file(step.path)]
-    namesakes = Counter(step.number for step in found)
+    namesakes = Counter((step.number, step.is_last) for step in found)
 
-    def age(step: Step) -> tuple[int, bool, float]:
-        return step.number, step.is_last, saved_at(step) if namesakes[step.number] > 1 else 0
+    def place(step: Step) -> tuple[int, bool, tuple[int, int], str]:
+        lineage = _lineage_of(step) if namesakes[step.number, step.is_last] > 1 else None
+        # Each branch knows more branches than the one that it comes from.
+        depth = (len(lineage.ancestors), lineage.number) if lineage else (0, 0)
+        return step.number, step.is_last, depth, step.path.name
 
-    return sorted(found, key=age, reverse=True)
+    return sorted(found, key=place, reverse=True)
 
 
 def _is_file(path: StoragePath) -> bool:
-    return (found := path.find()) is not None and not found.is_dir
+    """Say whether it is known to be a file. A link that cannot be followed may lead to a step."""
+    with suppress(OSError):
+        return not path.stat().is_dir
+    return False
 
 
-def saved_at(step: Step) -> float:
-    """Return the time in a step's seal. Without one, the time stamp that NeMo itself goes by."""
-    if sealed := small_files.seal_in(weights(step.path)):
-        return sealed.time
-    return found.mtime_ns / 1e9 if (found := step.path.find()) else 0
+def _lineage_of(step: Step) -> Lineage | None:
+    with suppress(OSError):
+        if seal := small_files.seal_in(weights(step.path)):
+            return seal.lineage
+    return None
 
 
 def up_to(run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON) -> list[Step]:
@@ -133,15 +143,29 @@ def candidates(run: StoragePath) -> list[Step]:
     if not last:
         return found
     finished = [step for step in last if not step.unfinished_mark.exists()]
-    return back_from(max(finished or last, key=saved_at))
+    return back_from(saved_last(finished or last))
+
+
+def saved_last(steps: Sequence[Step]) -> Step:
+    """Return the highest of these steps, unless a seal shows that another was saved after it."""
+    lineages = {step: lineage for step in steps if (lineage := _lineage_of(step))}
+
+    def has_a_successor(step: Step) -> bool:
+        own = lineages.get(step)
+        return bool(own and any(other.is_later_than(own) for other in lineages.values()))
+
+    return max(steps, key=lambda step: (not has_a_successor(step), step.number))
 
 
 def back_from(newest: Step) -> list[Step]:
     """List a step and those before it. NeMo's -last may be a link to another, or have no number."""
     limit = float("inf") if newest.is_last and not newest.number else newest.number
     others = up_to(newest.path.parent, None, newest.framework)
-    earlier = [step for step in others if step.number <= limit]
-    return [newest, *(step for step in earlier if step.path.resolve() != newest.path.resolve())]
+    twins = {newest.path.name, newest.path.resolve().name}
+    return [
+        newest,
+        *(step for step in others if step.number <= limit and step.path.name not in twins),
+    ]
 
 
 def unfinished_mark(step: StoragePath) -> StoragePath:
@@ -152,6 +176,11 @@ def unfinished_mark(step: StoragePath) -> StoragePath:
 def weights(step: StoragePath) -> StoragePath:
     """Return a step's main checkpoint. NeMo 2 keeps it one level down."""
     return step / "weights" if (step / "weights").is_dir() else step
+
+
+def final_path(checkpoint: StoragePath) -> StoragePath:
+    """Return where a checkpoint will lie. NeMo-RL renames each step once it has saved it."""
+    return replace(checkpoint, path=re.sub(r"/tmp_(step_\d+)/", r"/\1/", checkpoint.path))
 
 
 def step_of(checkpoint: StoragePath) -> Step | None:

@@ -47,6 +47,8 @@ class Verdict:
     noted: Problem | None = None
     #: A parameter that held NaN when it was saved, "" if none did, or None if that is not known.
     nan: str | None = None
+    #: The step with NaN from which the run had last gone back when it saved this one, or 0.
+    nan_at: int = 0
 
     @property
     def damage(self) -> Problem | None:
@@ -105,7 +107,12 @@ class _Look:
         elif not status.is_dir:
             self.at_all([(part, False)], is_read=True, is_needed=is_needed)
         else:
-            found = list(files.walk(part, MAX_DEPTH, into_checkpoints=False))
+            unread = self.verdict.step.framework.unread
+            found = [
+                (path, is_checkpoint)
+                for path, is_checkpoint in files.walk(part, MAX_DEPTH, into_checkpoints=False)
+                if path.parent.name != unread or not unread
+            ]
             self.at_all(found, is_read=True, is_needed=False)
             kinds = {is_checkpoint or files.holds_weights(path) for path, is_checkpoint in found}
             if is_needed and kinds <= {False}:
@@ -137,6 +144,7 @@ class _Look:
             verdict.noted = noted._replace(file=os.path.normpath(f"{name}/{noted.file}"))
         if report.seal and report.seal.nan is not None:
             verdict.nan = verdict.nan or report.seal.nan
+            verdict.nan_at = max(verdict.nan_at, report.seal.lineage.nan_at)
 
     def _at_file(self, file: StoragePath, name: str, is_read: bool, is_needed: bool) -> None:
         verdict = self.verdict

@@ -1,15 +1,14 @@
-"""Notes inside a checkpoint, for a later start: that it is damaged, or has been abandoned."""
+"""The note inside a checkpoint that tells a later start that a load has proved it damaged."""
 
 import json
-from contextlib import suppress
 
-from ..format.layout import ABANDONED, INDEX, MARKER, NOTE
+from ..format.layout import INDEX, MARKER, NOTE
+from ..format.limits import Refused
 from ..storage import verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, check_twice
 
 VERSION = 1
-_MAX_BYTES = 1 << 16
 
 
 def identities(folder: StoragePath, problem: Problem) -> list[list[int] | None]:
@@ -26,13 +25,13 @@ def write(folder: StoragePath, problem: Problem) -> None:
 def read(folder: StoragePath) -> Problem | None:
     """A note that is garbled or of another version does not count: the load decides."""
     try:
-        note = json.loads((folder / NOTE).head(_MAX_BYTES))
+        note = json.loads((folder / NOTE).read())
         problem = Problem(note["file"], note["tensor"], note["message"])
         if note["version"] != VERSION:
             return None
         if note["files"] == identities(folder, problem):
             return problem
-    except (FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
+    except (FileNotFoundError, Refused, ValueError, LookupError, TypeError, RecursionError):
         return None
     # A repair looks just like a change of group, or a copy.
     return problem if _is_still_damaged(folder, problem.file) else None
@@ -44,15 +43,4 @@ def _is_still_damaged(folder: StoragePath, name: str) -> bool:
         return True
     if records := list(files.get(name, ())):
         return bool(check_twice(folder, lambda part: verify.check_records(part, records)).damage)
-    return False
-
-
-def abandon(folder: StoragePath, save_id: str) -> None:
-    (folder / ABANDONED).put(json.dumps({"version": VERSION, "id": save_id}).encode())
-
-
-def is_abandoned(folder: StoragePath, save_id: str) -> bool:
-    with suppress(FileNotFoundError, ValueError, LookupError, TypeError, RecursionError):
-        note = json.loads((folder / ABANDONED).head(_MAX_BYTES))
-        return bool(note["version"] == VERSION and note["id"] == save_id)
     return False

@@ -1,6 +1,7 @@
 """What each framework reads of a step when it resumes, as its source says."""
 
 import re
+from collections import Counter
 from contextlib import suppress
 
 from ..errors import Damage, Unknown
@@ -16,7 +17,7 @@ Parts = dict[str, bool]
 
 MODELOPT = "modelopt_state"
 _VERL_MANIFEST = "ckpt_contents.json"
-_VERL_SHARD = re.compile(r"(\w+_world_size_(\d{1,6})_rank_)\d+\.pt")
+_VERL_SHARD = re.compile(r"(?P<kind>\w+_world_size_(?P<world>[1-9]\d{0,5})_rank_)\d+\.pt")
 _WHOLE_STEP: Parts = {".": True}
 
 
@@ -63,8 +64,8 @@ def verl(step: StoragePath) -> Parts:
 def _verl_role(folder: StoragePath, *, is_named: bool) -> Parts:
     """Its manifest is written last, and never read. A step that the tracker names needs none."""
     names = folder.listdir() if folder.is_dir() else []
-    if shards := {found.groups() for name in names if (found := _VERL_SHARD.fullmatch(name))}:
-        return {f"{kind}{rank}.pt": True for kind, world in shards for rank in range(int(world))}
+    if shards := [found for name in names if (found := _VERL_SHARD.fullmatch(name))]:
+        return _verl_shards(folder, shards)
     if not {_VERL_MANIFEST, "model", "optimizer", "extra"} & {*names}:
         return _WHOLE_STEP
     parts = {} if is_named else {_VERL_MANIFEST: True}
@@ -79,6 +80,16 @@ def _verl_role(folder: StoragePath, *, is_named: bool) -> Parts:
         return parts | {"model/dist_ckpt": True}
     read = ("peft_adapters" if "peft_adapters" in places else "model", "optimizer", "rng_state")
     return parts | {places[name]: True for name in read if name in places}
+
+
+def _verl_shards(folder: StoragePath, shards: list[re.Match[str]]) -> Parts:
+    """List FSDP's files for one world size. A killed job of another size may have left some."""
+    counts = Counter(int(each["world"]) for each in shards)
+    world = _json(folder / "fsdp_config.json").get("world_size")
+    if not isinstance(world, int) or world not in counts:
+        world = max(counts, key=lambda size: counts[size] / size)
+    kinds = sorted({each["kind"] for each in shards if int(each["world"]) == world})
+    return {f"{kind}{rank}.pt": True for kind in kinds for rank in range(world)}
 
 
 def nemo_rl(step: StoragePath) -> Parts:
@@ -115,5 +126,5 @@ def _within(folder: str, parts: Parts) -> Parts:
 
 def _json(file: StoragePath) -> dict[str, object]:
     with suppress(FileNotFoundError, Damage, Unknown):
-        return text.json_object(file.head(text.MAX_BYTES))
+        return text.json_object(file.read())
     return {}

@@ -1,78 +1,84 @@
 """Which steps a framework's clean-up must not delete. Storage's errors are raised."""
 
-import functools
-import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import suppress
 
-from ..format import layout
-from ..format.layout import INDEX, MARKER
 from ..storage.paths import StoragePath
 from . import choose, frameworks, judge, trackers
+from .ancestry import nan_in
 from .frameworks import Step
-from .judge import Depth, Verdict
+from .judge import Depth
+
+#: A step that is free of NaN is replaced only by one of this many, counted from the pointer. Each
+#: step is the pointer's once, and a run may have thousands that nobody has searched for NaN.
+_NEWEST = 32
 
 
-class Needed(NamedTuple):
-    #: Any step from this number on may be a part of what a restart needs, or be in flight.
-    since: int
-    #: Older ones: those to which NaN may send a run back, and those that a tracker names.
-    numbers: set[int]
+class Retention:
+    """What a restart needs of one run, for as long as its pointer stays where it is.
 
-    def includes(self, step: Step) -> bool:
-        if step.number in self.numbers:
-            return True
-        if step.number < self.since or not step.path.is_dir():
-            return False
-        # Of a format that we do not know, no step would ever count as whole. That is upstream's.
-        return judge.examine(step, Depth.SMALL_FILES).has_weights
-
-
-def needed_for_a_restart(
-    run: StoragePath, is_damaged: Callable[[StoragePath], object], count: int = 1
-) -> Needed:
-    """Find the steps to keep, so that `count` whole ones remain, and one without NaN.
-
-    A checkpoint may go once a later one is whole, as far as can be known without reading data.
-    Even a damaged one has to stay while the pointer names it: an absent step is no proof.
+    A step may go once `leave` later ones are whole, as far as can be known without reading data,
+    unless NaN may send the run back to it. No step below the one in question is judged.
     """
-    run = run.resolve()
-    steps = [step for step in frameworks.candidates(run) if step.path.is_dir()]
-    whole: list[Verdict] = []
-    untouched = clean = None
-    for verdict in choose.verdicts(steps, functools.partial(judge.examine, depth=Depth.SIZES)):
-        if is_damaged(verdict.step.path) or verdict.noted or verdict.needed.verdict != "whole":
-            continue
-        whole.append(verdict)
-        if verdict.nan == "":
-            clean = clean or verdict
-        if _is_untouched(verdict):
-            untouched = untouched or verdict
-        if untouched and clean and len(whole) >= count:
-            break
-    # A copy of a run may have touched every step.
-    since = min((each.step.number for each in (*whole[:count], untouched) if each), default=0)
-    named = {each.pointer.step for each in trackers.read(run) if each.pointer}
-    return Needed(since, named | {each.step.number for each in _kept_for_nan(whole)})
 
+    def __init__(
+        self, run: StoragePath, is_damaged: Callable[[StoragePath], object], leave: int = 1
+    ) -> None:
+        self.trackers = trackers.read(run)
+        self._is_damaged, self._leave = is_damaged, leave
+        self._line = choose.line_of(frameworks.candidates(run))
+        self._ahead = iter(self._line)
+        self._next = next(self._ahead, None)
+        self._looked_at = 0
+        #: The numbers of the newest whole steps, and of the newest with and without NaN.
+        self._whole: list[int] = []
+        self._with_nan = self._clean = -1
 
-def _kept_for_nan(whole: list[Verdict]) -> list[Verdict]:
-    """Return the steps that may be the last good one. `whole` has the newest first."""
-    doubtful = list(itertools.takewhile(lambda each: each.nan != "", whole))
-    clean = whole[len(doubtful) : len(doubtful) + 1]
-    with_nan = [place for place, each in enumerate(doubtful) if each.nan]
-    if not with_nan:
-        return clean + doubtful[:1]
-    # Where nobody could look, as in stock's steps, any before the first NaN may be the last good
-    # one. A step with NaN stays too, to tell the next clean-up so.
-    return [*clean, *doubtful[with_nan[-1] + 1 :], doubtful[with_nan[0]]]
+    def needs(self, step: Step) -> bool:
+        # Even a damaged step has to stay while a tracker names it: an absent step is no proof.
+        if any(each.pointer and each.pointer.step == step.number for each in self.trackers):
+            return True
+        while self._is_ahead_of(step) and not self._has_enough():
+            self._look_at_next()
+        if not self._has_enough() or self._whole[self._leave - 1] <= step.number:
+            # Of a format that we do not know, no step would ever count as whole.
+            return step.path.is_dir() and judge.examine(step, Depth.SMALL_FILES).has_weights
+        return self._clean <= step.number and self._is_needed_for_nan(step)
 
-
-def _is_untouched(verdict: Verdict) -> bool:
-    """Whether no file is newer than those that its save wrote last. That is doubt, not proof."""
-    for folder in verdict.checkpoints:
-        names = set(layout.own_files(folder.listdir())) - {layout.MANIFEST}
-        times = {name: (folder / name).stat().mtime_ns for name in names}
-        if max(times.values(), default=0) > max(times.get(MARKER, 0), times.get(INDEX, 0)):
+    def _is_needed_for_nan(self, step: Step) -> bool:
+        """Say whether this may be the last good step, or is the latest sign that NaN has come."""
+        own = nan_in(self._line.seals(step))
+        while self._is_ahead_of(step) and self._clean < 0:
+            if own == "" and self._looked_at >= _NEWEST:
+                break
+            self._look_at_next()
+        if self._clean > step.number or self._line.has_left(step):
             return False
-    return True
+        if own is None:
+            return self._with_nan > step.number
+        return own == "" or self._with_nan <= step.number
+
+    def _has_enough(self) -> bool:
+        return len(self._whole) >= self._leave
+
+    def _is_ahead_of(self, step: Step) -> bool:
+        return self._next is not None and self._next.number > step.number
+
+    def _look_at_next(self) -> None:
+        step = self._next
+        assert step is not None
+        with suppress(OSError):  # A step that cannot be checked replaces no other.
+            nan = nan_in(self._line.seals(step))
+            if nan:
+                self._with_nan = max(self._with_nan, step.number)
+            if (nan == "" or not self._has_enough()) and self._is_whole(step):
+                self._whole.append(step.number)
+                if nan == "":
+                    self._clean = max(self._clean, step.number)
+        self._looked_at += 1
+        self._next = next(self._ahead, None)
+
+    def _is_whole(self, step: Step) -> bool:
+        verdict = judge.examine(step, Depth.SIZES)
+        is_whole = verdict.needed.verdict == "whole" and not verdict.noted
+        return is_whole and not self._is_damaged(step.path) and not self._line.rival_of(step)

@@ -19,7 +19,6 @@ RELEASE = "release"
 #: Within a Megatron run, a second one for the steps that are not kept.
 NON_PERSISTENT = "non_persistent"
 
-_MAX_BYTES = 1 << 20
 _EDITED = re.compile(r"""['"]?(?:iter_|global_step_)?(\d{1,18}|release)/?['"]?""")
 
 
@@ -57,9 +56,9 @@ def read(run: StoragePath) -> list[Tracker]:
     """Read a run's trackers. The one that its framework goes by comes first."""
     found = []
     with suppress(FileNotFoundError, NotADirectoryError):
-        found.append(Tracker(run / TEXT, *_parse_text((run / TEXT).head(_MAX_BYTES))))
+        found.append(Tracker(run / TEXT, *_parse_text((run / TEXT).read())))
     with suppress(FileNotFoundError, NotADirectoryError):
-        state = _parse_state(run, (run / STATE).head(_MAX_BYTES))
+        state = _parse_state(run, (run / STATE).read())
         if state.reader and found and _has_gone_on_without(state, found[0]):
             state = state._replace(reader="")
         # Megatron-LM finds its non-persistent steps by the text alone.
@@ -129,7 +128,7 @@ def _parse_state(run: StoragePath, data: bytes) -> Tracker:
     named = Pointer(numbers["step"], of_release.exists() and of_release.read() == data)
     # Older releases of Bridge have the same fields as megatron-core 0.20.
     config = run / named.folder_name / RUN_CONFIG
-    has_its_config = config.exists() and text.is_by_bridge(config.head(_MAX_BYTES))
+    has_its_config = config.exists() and text.is_by_bridge(config.read())
     is_bridges = "do_train" not in numbers or has_its_config
     return Tracker(run / STATE, named, True, "Bridge" if is_bridges else "")
 

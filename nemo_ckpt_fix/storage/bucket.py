@@ -92,7 +92,7 @@ class BucketPath(StoragePath):
 
         return self._ask(names)
 
-    def source(self) -> Source:
+    def open_source(self) -> Source:
         return _Source(self)
 
     def create(self, *, exclusive: bool = False, size: int = 0) -> Sink:

@@ -26,6 +26,7 @@ from ..errors import Damage, Retryable, Unknown
 from ..format import layout, seal
 from ..format.journal import Journal
 from ..format.layout import INDEX, MARKER
+from ..format.limits import Refused
 from ..format.seal import Checksum
 from .data_files import DataFiles
 from .paths import StoragePath
@@ -101,6 +102,8 @@ class Commit:
         try:
             # Not with parents: a destination that was deleted meanwhile must not come back.
             stage.root.mkdir()
+        except FileNotFoundError as error:
+            raise FileNotFoundError(error.errno, error.strerror, str(self.destination)) from None
         except OSError as error:
             if error.errno in _NO_FOLDERS:
                 raise Unknown(f"no folder can be made there ({error.strerror})") from None
@@ -169,6 +172,8 @@ class Commit:
             data = index.read()
         except FileNotFoundError:
             return set(), True
+        except (Refused, MemoryError):
+            return set(), False
         # Searching its bytes spares us unpickling it.
         plain = {found.decode() for found in re.findall(rb"__\d+_\d+\.distcp", data)}
         prefixed = (name for name in names if (parts := layout.data_name(name)) and parts.prefix)
@@ -237,7 +242,9 @@ class Commit:
         )
         old_marker = None
         if MARKER in self.staged and marker.exists():
-            old_marker = marker.read()
+            old_marker = b""
+            with suppress(Refused):
+                old_marker = marker.read()
         only_the_index = journal.install.keys() == {INDEX} and not journal.retire
         is_kept = old_marker is not None and Checksum.of(old_marker) == self.staged[MARKER]
         if MARKER not in self.staged or (only_the_index and is_kept):

@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..format.limits import Refused
 from . import in_memory
 from .paths import Buffer, Sink, Source, Status, StoragePath, name_file, with_retries
 
@@ -44,7 +45,7 @@ class LocalPath(StoragePath):
     def listdir(self) -> list[str]:
         return with_retries(lambda: os.listdir(self.path), self)
 
-    def source(self) -> Source:
+    def open_source(self) -> Source:
         return _Source(self.path)
 
     def create(self, *, exclusive: bool = False, size: int = 0) -> Sink:
@@ -95,9 +96,9 @@ class LocalPath(StoragePath):
         with suppress(OSError, ValueError):
             # NFS remembers that a name was absent until its directory is opened again.
             os.close(os.open(self.parent.path, os.O_RDONLY))
-            with open(self.path, "rb", buffering=0) as stream:
-                _stat_past_the_cache(stream.fileno())
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            descriptor = _Descriptor(self.path)
+            _stat_past_the_cache(descriptor.number)
+            os.posix_fadvise(descriptor.number, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def put(self, data: bytes) -> None:
         self.replace(lambda path: Path(path).write_bytes(data))
@@ -153,8 +154,10 @@ class _Descriptor:
     """Closed once the last thread has let go, which one that is stuck in a read never does."""
 
     def __init__(self, path: str) -> None:
-        self.number = os.open(path, os.O_RDONLY)
+        # Opening a FIFO would wait for a writer.
+        self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.number).atexit = False
+        os.set_blocking(self.number, True)
 
 
 class _Source(Source):
@@ -162,7 +165,10 @@ class _Source(Source):
         self._path = path
         self._descriptor: _Descriptor | None = with_retries(lambda: _Descriptor(path), path)
         _stat_past_the_cache(self._descriptor.number)
-        self.size = os.fstat(self._descriptor.number).st_size
+        status = os.fstat(self._descriptor.number)
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            raise Refused(errno.EINVAL, "it is no regular file", path)
+        self.size = status.st_size
 
     def fill(self, offset: int, views: Sequence[memoryview]) -> int:
         def once() -> int:

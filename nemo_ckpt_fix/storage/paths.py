@@ -15,6 +15,7 @@ from typing import IO, ClassVar, NamedTuple, TypeVar
 
 from .. import log, metrics, settings
 from ..errors import is_transient_io_error
+from ..format import limits
 from ..format.crc import crc32
 from ..progress import STORAGE
 
@@ -111,7 +112,8 @@ class StoragePath(ABC):
     def listdir(self) -> list[str]: ...
 
     @abstractmethod
-    def source(self) -> Source: ...
+    def open_source(self) -> Source:
+        """Open a file for reading. Raises Refused if it is no regular file."""
 
     @abstractmethod
     def create(self, *, exclusive: bool = False, size: int = 0) -> Sink:
@@ -170,17 +172,18 @@ class StoragePath(ABC):
             return self.stat()
         return None
 
+    def source(self) -> Source:
+        """Open a file for reading, unless it is past the limit for its name."""
+        source = self.open_source()
+        limits.check(self.path, source.size)
+        return source
+
     def open(self) -> IO[bytes]:
-        return io.BufferedReader(_Stream(self.source()), 1 << 20)
+        return io.BufferedReader(Stream(self.source()), 1 << 20)
 
     def read(self) -> bytes:
         source = self.source()
         return source.read(0, source.size)
-
-    def head(self, limit: int) -> bytes:
-        """Read a file that ought to be small, up to that many bytes."""
-        source = self.source()
-        return source.read(0, min(source.size, limit))
 
     def write(self, *parts: Buffer) -> None:
         """Write a whole file, and sync it."""
@@ -210,7 +213,9 @@ class StoragePath(ABC):
             self.rmdir()
 
 
-class _Stream(io.RawIOBase):
+class Stream(io.RawIOBase):
+    """A source, read as a file is."""
+
     def __init__(self, source: Source) -> None:
         self._source, self._at = source, 0
 

@@ -21,7 +21,7 @@ class Problem(NamedTuple):
     message: str
 
     def __str__(self) -> str:
-        return ": ".join(str(part) for part in self if part)
+        return log.printable(": ".join(str(part) for part in self if part))
 
     @property
     def is_absence(self) -> bool:

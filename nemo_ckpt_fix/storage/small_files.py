@@ -40,7 +40,8 @@ def check(report: Report) -> bool:
 
 def _check_without_marker(report: Report, of_index: Report) -> bool:
     folder = report.path
-    if pending(folder):
+    if stage := pending(folder):
+        stage.check_journal()
         raise Unknown(
             f"{MISSING}: a commit was cut short; a load or save with nemo_ckpt_fix will finish it"
         )
@@ -95,8 +96,7 @@ def check_index(report: Report) -> None:
 
 def check_marker(report: Report, sealed: seal.Seal | None = None) -> dict[str, object]:
     """Return the marker's fields. Raises Damage or Unknown."""
-    with (report.path / MARKER).open() as stream:
-        data = stream.read(marker.MAX_BYTES + 1)
+    data = (report.path / MARKER).read()
     fields = marker.parse(data)
     as_sealed = sealed and sealed.small_files.get(MARKER) == Checksum.of(data)
     if not as_sealed and (unknown := marker.unknown_fields(fields, new_ones_too=bool(sealed))):

@@ -12,6 +12,7 @@ from ..format import journal as journals
 from ..format import layout
 from ..format.journal import Identity, Journal
 from ..format.layout import INDEX, MANIFEST, MARKER
+from ..format.limits import Refused
 from ..log import logger
 from ..stock_errors import combine
 from .paths import StoragePath
@@ -58,12 +59,19 @@ class Stage:
         has_begun = (self.old / MARKER).exists() or self._is_of_another_version()
         return has_begun and not (self.destination / MARKER).exists()
 
+    def check_journal(self) -> None:
+        """Raise OSError if no load could finish its commit."""
+        try:
+            journals.parse(self.journal.read())
+        except (Damage, Unknown) as error:
+            raise OSError(f"a commit was cut short, and cannot be finished: {error}") from None
+
     def _is_of_another_version(self) -> bool:
         try:
             return journals.parse(self.journal.read()).version != journals.VERSION
         except (FileNotFoundError, Damage):  # Its owner had not finished writing it.
             return False
-        except Unknown:
+        except (Unknown, Refused):
             return True
 
     def revoke(self) -> bool:

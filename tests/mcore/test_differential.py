@@ -18,7 +18,7 @@ ONE_RANK = "Only some ranks meet an error"
 ARGUMENT = "`save` is given a state dict"
 #: These are not compared here.
 UNSEEN = (
-    "An error is raised", "A save writes its data files",
+    "An error is raised", "Megatron's save writes its data files",
     "The destination has been used before, or is a bucket", "A save or load succeeds",
     "`.metadata` and `common.pt`", "From 0.19, a `common.pt` lies in the directory",
     "A checkpoint is damaged",

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import threading
 
 import pytest
 import torch
@@ -10,15 +9,17 @@ import torch
 from rig import answers, caught, command, damage, faults, launch, run, values
 from rig.mcore import MSC, needs_msc, on_stock
 from rig.processes import another_job
-from rig.training import TRACKER, Job, checkpointing, move_back, step_folder, steps_in, train
-
-
-def load(folder, *flags):
-    return run(lambda _: Job(folder, *flags).load())
-
-
-def load_on_stock(folder, *flags):
-    return [each.value for each in on_stock(lambda _: Job(folder, *flags).load(), hang_after=5)]
+from rig.training import (
+    TRACKER,
+    Job,
+    checkpointing,
+    load,
+    load_on_stock,
+    move_back,
+    step_folder,
+    steps_in,
+    train,
+)
 
 
 def clean_up(folder, **options):
@@ -40,9 +41,8 @@ def folder(moved_back, tmp_path):
     return shutil.copytree(moved_back, tmp_path / "run")
 
 
-@pytest.mark.parametrize("file", ["__1_0.distcp", ".metadata"])
-def test_a_fallback_never_lands_on_an_abandoned_step(folder, file):
-    damage.cut_file(step_folder(folder, 30) / file)
+def test_a_fallback_never_lands_on_an_abandoned_step(folder):
+    damage.cut(step_folder(folder, 30))
     assert 20 not in load_on_stock(folder)
     assert load(folder) == [20, 20]
     assert answers(folder) == [str(step_folder(folder, 20))] * 2
@@ -90,9 +90,7 @@ def test_what_one_clean_up_found_does_not_decide_a_deletion_after_the_next_save(
             clean_up(folder)(rank)
             torch.distributed.barrier()
             job.save(40)
-            for thread in threading.enumerate():
-                if "delete" in thread.name:
-                    thread.join()
+            job.wait_for_deletions()
 
         return on_rank
 
@@ -258,13 +256,13 @@ def test_the_commands_go_by_the_tracker_that_the_job_goes_by(tmp_path, kind):
     assert answers(tmp_path) == [str(step_folder(folder, step))] * 2
 
 
-def test_abandoned_steps_are_known_when_no_seal_of_the_runs_own_line_is_left(folder):
-    shutil.rmtree(step_folder(folder, 20))
+def test_an_abandoned_step_is_not_taken_when_the_seal_that_says_so_is_lost(folder):
     damage.cut_file(step_folder(folder, 30) / ".metadata")
-    assert 10 not in load_on_stock(folder)
-    assert load(folder) == [10, 10] and answers(folder) == [str(step_folder(folder, 10))] * 2
+    assert 20 not in load_on_stock(folder) and answers(folder) == [None] * 2
+    for error in run(lambda _: str(caught(Job(folder).load))):
+        assert "iter_0000023" in error and "iter_0000020" in error
     move_back(folder, 23)  # A person may take an abandoned line up again.
     train(folder, 40, resuming=True)
-    damage.cut_file(step_folder(folder, 40) / ".metadata")
-    damage.cut(step_folder(folder, 23))
+    for step in (40, 23):
+        damage.cut(step_folder(folder, step))
     assert load(folder) == [15, 15]

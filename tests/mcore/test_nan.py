@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import threading
 
 import pytest
 import torch
@@ -30,9 +29,7 @@ def diverge(folder, *steps):
         job.load()
         for step in steps:
             save_with_nan(job, step)
-            for thread in threading.enumerate():
-                if "delete" in thread.name:
-                    thread.join()
+            job.wait_for_deletions()
 
     return on_rank
 
@@ -110,6 +107,32 @@ def test_a_non_persistent_step_with_it_gives_way_to_the_persistent_one(folder, k
     assert values(on_stock(resume, hang_after=20)) == [15, "wrong"]
     assert run(resume) == [10, 10]
     assert answers(folder) == [str(step_folder(folder, 10))] * 2
+
+
+@pytest.mark.parametrize("kind", ["persistent", "global", "local"])
+def test_nan_that_comes_back_sends_a_run_back_only_once(folder, kind):
+    def start(_):
+        job, options = Job(folder, *(PASSING if kind == "global" else RETAIN)), {}
+        if kind == "local":
+            job, options = with_local_checkpoints(folder)
+        job.tolerates_nan = True
+        step = job.load(**options) + 10
+        save_with_nan(job, step, non_persistent_ckpt=kind != "persistent", **options)
+        job.wait_for_deletions()
+        return step
+
+    outcomes = [launch(start) for _ in range(4)]
+    assert [values(each)[0] for each in outcomes] == [20, 20, 30, 40]
+    assert ["RESUMING WITH NaN" in each[0].log for each in outcomes] == [False, False, True, True]
+    assert values(on_stock(start, hang_after=20)) == [50, 50]
+    assert run(lambda _: Job(folder, "--ckpt-step", 10).load()) == [10, 10]
+
+
+def test_nan_after_a_recovery_sends_it_back_again(folder):
+    run(diverge(folder, 20))
+    train(folder, 20, 30, resuming=True)
+    run(diverge(folder, 40))
+    assert run(lambda _: Job(folder).load()) == [30, 30]
 
 
 def test_only_parameters_count_and_infinity_does_not(tmp_path):

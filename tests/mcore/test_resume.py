@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.fixes import catalog
+from nemo_ckpt_fix.format.layout import NOTE
 from nemo_ckpt_fix.runs import trackers
 from rig import caught, command, damage, faults, kinds, launch, mount, restarts, run, values
 from rig.mcore import MINOR, on_stock
@@ -32,7 +33,8 @@ def on_stock_resumes(folder, *flags):
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != NOTE)
+    return {path: path.read_bytes() for path in files}
 
 
 def remove_marker(step):

@@ -204,19 +204,23 @@ def test_lineage_tells_ancestors_from_what_was_abandoned(tmp_path):
     def job(*actions):
         def on_rank(_):
             for verb, name in map(str.split, actions):
-                (path,) = folders(tmp_path, name)
+                (path,) = folders(tmp_path, f"step_{name}" if name.isdigit() else name)
                 save(state(1), path) if verb == "save" else loaded_step(path)
 
         run(on_rank, world=1)
 
     job("save teacher")
     job("save 10", "save 23")
-    job("load 10", "load teacher", "save 20", "load 20", "save 25", "load 20", "save 30")
-    lineages = {path.name: verify(path).seal.lineage for path in tmp_path.iterdir()}
+    job("load 10", "load teacher", "save 20", "load 10", "save 25", "load 20", "save 22", "save 30")
+    lineages = {
+        path.name.removeprefix("step_"): verify(path).seal.lineage for path in tmp_path.iterdir()
+    }
     ancestors = {name for name, each in lineages.items() if lineages["30"].descends_from(each)}
-    assert ancestors == {"10", "teacher", "20"}
-    assert lineages["23"].descends_from(lineages["10"])
-    assert reload(tmp_path / "30", world=1) == 1
+    assert ancestors == {"10", "20", "22"}
+    assert lineages["23"].descends_from(lineages["10"]) and lineages["25"].descends_from(
+        lineages["20"]
+    )
+    assert reload(tmp_path / "step_30", world=1) == 1
 
 
 def load_all(path):

@@ -44,8 +44,12 @@ def at_the_next_start(history):
     return "a crash loop"
 
 
-def check(history, framework):
+def check(history, framework, counts):
     """Returns whether the run had to fall back."""
+    if answers(history.folder) == [None] * 2:
+        assert history.has_a_fork() and not history.is_on_record(), history.log
+        counts["errors for a fork"] += 1
+        history.pick()
     best, (named, by_verify) = history.best(), answers(history.folder)
     found = next(
         (each for each in history.on_disk.values() if str(history.path(each)) == named), None
@@ -60,12 +64,15 @@ def check(history, framework):
 
 
 def clean_up(history):
-    best = history.best()
+    best, clean = history.best(), history.clean()
+    # Clean-up reads no data, so it may count on a step whose damage no load has met yet.
     unseen = [each for each in history.candidates() if each.is_damaged and each.looks_whole]
-    needed = retention.needed_for_a_restart(locate(history.folder), fallback.known_damage)
-    if history.is_on_record() and not (unseen and history.is_copy):
-        history.prune(lambda path: needed.includes(frameworks.step_at(locate(path))))
-        assert history.best() is best, history.log
+    needed = retention.Retention(locate(history.folder), fallback.known_damage)
+    if history.is_on_record() and not unseen:
+        history.prune(lambda path: needed.needs(frameworks.step_at(locate(path))))
+        assert (history.best(), history.clean()) == (best, clean), history.log
+        older = [each for each in history.on_disk.values() if each.number < best.number]
+        assert len(older) <= 1, history.log
 
 
 @pytest.mark.parametrize("framework", LAYOUTS)
@@ -75,12 +82,13 @@ def test_every_answer_is_the_true_one(tmp_path, framework):
         for seed in SEEDS:
             dice = random.Random(f"{framework} {seed}")
             history = History(LAYOUTS[framework], tmp_path / str(seed), dice)
-            history.train()
+            history.convert() if seed % 4 == 3 else history.train()
             events = [history.train, history.harm] * 3 + [history.roll_back, history.copy]
             events += [history.prune, lambda history=history: clean_up(history)]
-            for _ in range(12):
+            events += [history.debug, history.debug, history.make_nan_last, history.archive]
+            for _ in range(14):
                 dice.choice(events)()
-                counts.update(checks=1, fallbacks=check(history, framework))
+                counts.update(checks=1, fallbacks=check(history, framework, counts))
         return counts
 
     (counts,) = run(on_rank, world=1, deadline=60 * len(SEEDS))

@@ -9,11 +9,15 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 
 from nemo_ckpt_fix import cli
-from nemo_ckpt_fix.runs import trackers
+from nemo_ckpt_fix.checkpoint import next_start
+from nemo_ckpt_fix.format.layout import NOTE
+from nemo_ckpt_fix.runs import frameworks, trackers
+from nemo_ckpt_fix.storage import locate
 from nemo_ckpt_fix.storage.verify import verify
-from rig import answers, damage, mcore, run
+from rig import answers, caught, damage, mcore, run
 
 SHAPE = {"size": 2000}
 #: A step's name, its checkpoints, and its other files.
@@ -185,6 +189,47 @@ def test_verls_fsdp_needs_every_ranks_file(tmp_path, command):
     assert answers(tmp_path) == [str(tmp_path / "global_step_1")] * 2
 
 
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_file_that_a_killed_verl_job_of_another_size_has_left(tmp_path, has_config):
+    for step, rank in itertools.product((1, 2), range(2)):
+        (actor := tmp_path / f"global_step_{step}/actor").mkdir(parents=True, exist_ok=True)
+        torch.save({"w": torch.ones(9)}, actor / f"model_world_size_2_rank_{rank}.pt")
+    (actor / "model_world_size_4_rank_3.pt").write_bytes(b"PK\x03\x04")
+    if has_config:
+        (actor / "fsdp_config.json").write_text('{"FSDP_version": 2, "world_size": 2}')
+    (tmp_path / trackers.TEXT).write_text("2")
+    assert answers(tmp_path) == [str(actor.parent)] * 2
+
+
+def test_nemo_rls_consolidated_weights_are_not_read(build):
+    newest = build("NeMo-RL")[2]
+    shutil.rmtree(newest / "policy/weights")
+    (export := newest / "policy/weights/model/consolidated").mkdir(parents=True)
+    save_file({"w": torch.ones(9)}, shard := export.parent / "shard-00001-model.safetensors")
+    (export / "model.safetensors.index.json").write_text('{"weight_map": {"w": "1.safetensors"}}')
+    assert answers(newest.parent) == [str(newest)] * 2
+    damage.cut_file(shard)
+    assert answers(newest.parent) == [str(newest.with_name("step_20"))] * 2
+
+
+def test_ranks_that_choose_alone_choose_alike_though_one_has_a_stale_view(build, tmp_path):
+    _, older, newest = build("NeMo")
+    damage.zero(newest / "weights")
+    run(lambda _: caught(mcore.loaded_step, newest / "weights", **SHAPE))  # It leaves a note.
+    stale = shutil.copytree(newest.parent, tmp_path / "stale")
+    damage.cut_file(stale / older.name / "weights/metadata.json")
+
+    def choose(rank):
+        last = frameworks.step_at(locate((stale if rank else newest.parent) / newest.name))
+        return next_start.on_every_rank(frameworks.back_from(last)).path
+
+    assert [path.name for path in run(choose)] == [older.name] * 2
+    (stale / newest.name / "weights" / NOTE).unlink()
+    errors = run(lambda rank: str(caught(mcore.loaded_step, choose(rank) / "weights", **SHAPE)))
+    assert all("have chosen different steps" in error for error in errors)
+    assert mcore.reload(older / "weights", **SHAPE) == 1
+
+
 def test_torchs_own_format_is_good(tmp_path, command):
     run(lambda _: dcp.save({"w": torch.ones(5000)}, checkpoint_id=tmp_path), world=1, patched=False)
     assert command("verify", tmp_path)[0] == 0
@@ -211,4 +256,4 @@ def test_an_absurd_index_is_refused_in_bounded_memory(checkpoint, tmp_path):
             found.append(verify(path))
         return [report.verdict for report in found]
 
-    assert run(check, world=1) == [["damaged"] * 4]
+    assert run(check, world=1) == [["damaged"] * 3 + ["unknown"]]

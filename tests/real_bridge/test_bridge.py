@@ -9,10 +9,7 @@ import signal
 import pytest
 import torch
 import torch.distributed as dist
-import yaml
 
-from nemo_ckpt_fix.errors import Damage
-from nemo_ckpt_fix.format import text
 from nemo_ckpt_fix.runs import trackers
 from rig import answers, damage, faults, kinds, launch, mcore, values
 from rig.real_bridge import ON_GPU, pretrain
@@ -80,7 +77,6 @@ def on_stock(run, steps, **options):
 
 HARMS = {
     "zeroed weights": lambda step: damage.zero(step, damage.largest_key(step, "decoder")),
-    "cut config": lambda step: damage.cut_file(step / trackers.RUN_CONFIG),
     "empty config": lambda step: (step / trackers.RUN_CONFIG).write_text(""),
     "no config": lambda step: (step / trackers.RUN_CONFIG).unlink(),
     "no train state": lambda step: (step / trackers.TRAIN_STATE).unlink(),
@@ -99,22 +95,6 @@ def test_a_damaged_step_is_passed_over_in_the_same_start(run, since, harm):
     outcomes = start(run, 8, **ASYNC)
     assert values(outcomes)[0] == since(4, 8) and "RESUMING FROM STEP 4," in outcomes[0].log
     assert losses(run, 10, patched=False) == since(8, 10)
-
-
-def test_every_cut_of_the_run_config_that_bridge_cannot_bear_is_found(saved):
-    whole = (step_folder(saved, 6) / trackers.RUN_CONFIG).read_bytes()
-    read = ("checkpoint", "model", "optimizer", "rng")
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    expected, passed = yaml.load(whole, loader), []
-    for end in range(len(whole) + 1):
-        try:
-            text.check_run_config(whole[:end], by_bridge=True)
-            passed.append(end)
-        except Damage:
-            pass
-    assert {len(whole), len(whole) - 1} <= set(passed)
-    for end in passed[::7]:
-        assert all(yaml.load(whole[:end], loader)[name] == expected[name] for name in read)
 
 
 def test_a_run_config_with_other_sections_and_a_persons_last_line_is_not_cut(run, since):

@@ -106,7 +106,7 @@ class MemoryPath(StoragePath):
     def listdir(self):
         return _Listing(SYSTEM.call("listdir", self))
 
-    def source(self):
+    def open_source(self):
         return _Content(SYSTEM.call("read", self))
 
     def create(self, *, exclusive=False, size=0):

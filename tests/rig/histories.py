@@ -4,7 +4,9 @@ import json
 import math
 import os
 import shutil
+import time
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -55,6 +57,10 @@ class Saved:
     has_seal: bool = True
     #: A person has gone back from it.
     is_abandoned: bool = False
+    #: The step with NaN from which the run had gone back when it saved this one.
+    nan_at: int = 0
+    #: A job of its own has made it from another run's step, so that it has no ancestors on record.
+    is_converted: bool = False
 
     def line(self):
         return [self, *(self.parent.line() if self.parent else [])]
@@ -71,7 +77,11 @@ class History:
     def __init__(self, layout, folder, dice):
         self.layout, self.folder, self.dice = layout, folder, dice
         self.on_disk, self.newest, self.count, self.log = {}, None, 0, []
-        self.is_copy = False
+        #: From this step on, every save holds NaN.
+        self.lasting_nan = math.inf
+        self.teacher = folder.with_name(f"{folder.name} teacher") / "iter_0000010"
+        self.teacher.mkdir(parents=True)
+        mcore.save(_state(-1.0), self.teacher)
 
     def path(self, saved):
         return self.folder / saved.name
@@ -89,14 +99,31 @@ class History:
         line = (self.newest if self.layout.pointer == "highest" else first).line()
         return [first, *(each for each in line if self.on_disk.get(each.number) is each)]
 
+    def clean(self):
+        return next((e for e in self.candidates() if not (e.is_damaged or e.has_nan)), None)
+
     def best(self):
-        whole = [each for each in self.candidates() if not each.is_damaged]
-        return next((each for each in whole if not each.has_nan), whole[0] if whole else None)
+        clean = self.clean()
+        for each in self.candidates():
+            if not each.is_damaged and not (each.has_nan and clean and clean.number >= each.nan_at):
+                return each
+        return None
 
     def is_on_record(self):
         """Whether the seals that show the run's line are still there."""
         newest = self.on_disk.get(self.newest.number)
         return newest is self.newest and newest.has_seal and self.pointed_at().has_seal
+
+    def has_a_fork(self):
+        steps = list(self.on_disk.values())
+        return any(a not in b.line() and b not in a.line() for a in steps for b in steps)
+
+    def pick(self):
+        """Move the other lines' steps out of the run, as the error for a fork suggests."""
+        self.log.append("pick")
+        for each in list(self.on_disk.values()):
+            if each not in self.candidates():
+                self._remove(each)
 
     def load(self, step):
         """Return the value in a step's checkpoints."""
@@ -106,24 +133,82 @@ class History:
         return value
 
     def train(self):
-        HISTORY.__init__()  # As in a new process.
+        """A job that resumes, on a host whose clock is wrong."""
+        HISTORY.forget()  # As in a new process.
         parent = self.best() if self.on_disk else None
         if parent:
             self.load(self.path(parent))
+        with mock.patch("time.time", return_value=time.time() + self.dice.randint(-600, 600)):
+            self._go_on(parent)
+
+    def _go_on(self, parent):
+        nan_at = self._nan_above(parent) if parent else 0
         for _ in range(self.dice.randint(1, 3)):
             number = (parent.number if parent else 0) + self.dice.choice([10, 10, 3])
-            if self.layout.pointer == "last" and number in self.on_disk:
-                self._remove(self.on_disk[number])
             has_nan = bool(parent) and (parent.has_nan or self.dice.random() < 0.12)
             is_killed = bool(parent) and self.dice.random() < 0.2 and number not in self.on_disk
-            self.count += 1
-            parent = Saved(number, self.count, parent, has_nan, self.layout.name.format(number))
+            parent = self._new(number, parent, has_nan or number >= self.lasting_nan)
+            parent.nan_at = nan_at
             self._save(parent, is_killed)
             if is_killed:
                 break
+            if self.dice.random() < 0.4:
+                self._load_aside()
+
+    def _nan_above(self, parent):
+        later = (each for each in self.on_disk.values() if each.number > parent.number)
+        with_nan = (each.number for each in later if each.has_nan and each.has_seal)
+        return min(with_nan, default=parent.nan_at)
+
+    def _new(self, number, parent, has_nan):
+        self.count += 1
+        return Saved(number, self.count, parent, has_nan, self.layout.name.format(number))
+
+    def _load_aside(self):
+        own = [self.checkpoints(each)[0] for each in self.on_disk.values() if not each.is_damaged]
+        mcore.dc.load(_state(0.0), str(self.dice.choice([self.teacher, *own])))
+        self.log.append("side load")
+
+    def convert(self):
+        """Begin the run with steps that a job each has made from another run's."""
+        for number in (10, 20, 30):
+            HISTORY.forget()
+            mcore.dc.load(_state(0.0), str(self.teacher))
+            saved = self._new(number, self.newest, False)
+            saved.is_converted = True
+            self._save(saved, is_killed=False)
+
+    def debug(self):
+        """A job goes on from an earlier step, and a person puts the pointer back afterwards."""
+        newest, parent = self.newest, self.dice.choice(self.newest.line())
+        is_free = parent.number + 1 not in self.on_disk and parent.number + 1 < newest.number
+        is_there = self.on_disk.get(parent.number) is parent and not parent.is_damaged
+        # A run without a pointer cannot be told that such a step is not its own.
+        if is_free and is_there and not parent.is_converted and self.layout.pointer != "highest":
+            HISTORY.forget()
+            self.load(self.path(parent))
+            saved = self._new(parent.number + 1, parent, False)
+            saved.is_abandoned = True
+            self._save(saved, is_killed=False)
+            self._point_at(newest)
+            self.log.append("that was a debug job")
+
+    def make_nan_last(self):
+        self.lasting_nan = self.newest.number + 1
+        self.log.append("lasting NaN")
+
+    def archive(self):
+        """Put an old step where the job cannot reach it."""
+        link = self.folder / self.layout.name.format(1)
+        if not link.is_symlink():
+            link.symlink_to(link.name)
+            self.log.append("archive")
 
     def _save(self, saved, is_killed):
         self.log.append(f"save {saved.number}" + " NaN" * saved.has_nan + " killed" * is_killed)
+        if old := self.on_disk.get(saved.number):  # NeMo's name for it may end in -last.
+            self.path(old).rename(self.path(saved))
+            (self.folder / f"{old.name}-unfinished").unlink(missing_ok=True)
         self.on_disk[saved.number] = saved
         for folder in self.checkpoints(saved):
             folder.mkdir(parents=True, exist_ok=True)
@@ -175,10 +260,10 @@ class History:
 
     def copy(self):
         self.log.append("copy")
-        self.folder = shutil.copytree(self.folder, self.folder.with_name(f"{self.folder.name}+"))
-        self.is_copy = True
+        copy = self.folder.with_name(f"{self.folder.name}+")
+        self.folder = shutil.copytree(self.folder, copy, symlinks=True)
         for path in sorted(self.folder.rglob("*")):
-            os.utime(path, (0, 2e9 + self.dice.randrange(1000)))
+            os.utime(path, (0, 2e9 + self.dice.randrange(1000)), follow_symlinks=False)
 
     def prune(self, is_needed=None):
         """Delete what a clean-up allows, or else a step at random."""
@@ -186,7 +271,7 @@ class History:
         if is_needed:
             doomed = [each for each in self.on_disk.values() if not is_needed(self.path(each))]
         else:
-            spare = self.best(), self.newest
+            spare = self.best(), self.clean(), self.newest
             doomed = [each for each in others if each not in spare and self.dice.random() < 0.3]
         self.log.append(f"prune {[each.number for each in doomed]}")
         for each in doomed:

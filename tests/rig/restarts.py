@@ -13,25 +13,44 @@ import shutil
 import signal
 import sys
 import tempfile
-from collections import Counter
+import time
+import zlib
+from collections import Counter, defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from rig import damage, faults, launch, mcore, mount
-from rig.training import TRACKER, Job, mark_in, move_back, step_folder, steps_in, train
+from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.storage.small_files import seal_in
+from rig import damage, faults, launch, mcore, mount, values
+from rig.training import (
+    TRACKER,
+    Job,
+    checkpointing,
+    mark_in,
+    move_back,
+    step_folder,
+    steps_in,
+    train,
+)
 
 HARMS = ("crash loops", "wrong weights", "starts from scratch", "steps lost needlessly")
 #: What may happen before or during a start, and how often.
 ODDS = {
     "damaged": 0.35, "moved back": 0.08, "copied": 0.08, "storage errors": 0.15,
-    "stale caches": 0.08, "NaN": 0.08,
+    "stale caches": 0.08, "NaN": 0.08, "lasting NaN": 0.02, "side loads": 0.2, "debug jobs": 0.03,
+    "conversions": 0.03, "skewed clocks": 0.3, "unreachable steps": 0.05,
 }  # fmt: skip
+#: The most steps that may be on disk at once, though the framework has asked to delete them.
+MAX_SPARED = 3
+_OUTCOMES = ("crashed once", "stopped for a fork", "resumed with NaN", "most spared")
 _FIRST = 40
+_DEBUG_MARK = 1023
 _READS_TRAIN_STATE = mcore.MINOR >= 21
 _CLEAN_UP = (["--save-retain-interval", _FIRST], ["--non-persistent-ckpt-type", "global"], [])
 
@@ -69,10 +88,15 @@ class Lane:
     run: Path
     flags: list
     #: What each start has resumed from.
-    parents: dict = field(default_factory=lambda: {0: None})
+    parents: dict = field(default_factory=lambda: {0: None, _DEBUG_MARK: None})
     #: By folder and step, what was last seen whole there.
     saved: dict = field(default_factory=dict)
     harmed: set = field(default_factory=set)
+    #: For each start, the lowest step with NaN that it has skipped, and the highest that it or an
+    #: earlier one on its line has left behind.
+    went_back: dict = field(default_factory=lambda: defaultdict(lambda: (0, 0)))
+    #: For how many more starts every save holds NaN.
+    nan_starts: int = 0
 
     def heads(self):
         """Yield each folder of steps, and the step that the tracker which counts names."""
@@ -89,6 +113,14 @@ class Lane:
         if found := _read(step_folder(folder, step)):
             self.saved[folder.name, step] = found
         return None if found in self.harmed else found
+
+    def ever_saved(self):
+        """List what has been seen, having looked at the steps past the pointers too."""
+        for folder, reached in self.heads():
+            for step in steps_in(folder):
+                if step > reached:
+                    self.look(folder, step)
+        return self.saved.values()
 
     def descends(self, later, earlier):
         while later and later.mark != earlier.mark:
@@ -118,7 +150,8 @@ class Lane:
             if head is None or self.descends(head, loaded):
                 return False
             # A job has fallen back from the head, saved this, and died before it could point here.
-            if head in self.harmed and loaded.mark > head.mark and loaded.step < head.step:
+            is_later = head.mark < loaded.mark < _DEBUG_MARK
+            if head in self.harmed and is_later and loaded.step < head.step:
                 return False
         return True
 
@@ -137,10 +170,12 @@ class Lane:
         self.harmed.add(saved)
         return True
 
+    def persistent(self):
+        return [each.step for each, folder in self.good() if folder.parent == self.run]
+
     def move_back(self, choose):
         """As a person would, to a persistent step. Returns whether there is one."""
-        steps = [each.step for each, folder in self.good() if folder.parent == self.run]
-        if steps:
+        if steps := self.persistent():
             for tracker in self.run.glob("non_persistent/latest_*"):
                 tracker.unlink()
             move_back(self.run, choose(steps))
@@ -149,9 +184,79 @@ class Lane:
     def copy(self):
         """As `cp -r` does it, with new time stamps."""
         self.run.rename(old := self.run.with_suffix(".old"))
-        shutil.copytree(old, self.run, copy_function=shutil.copy)
+        shutil.copytree(old, self.run, symlinks=True, copy_function=shutil.copy)
         shutil.rmtree(old)
         return True
+
+    def save_again(self, step, patched, *flags, stride=0):
+        """Have a job of its own load that step and save it, and put the trackers back."""
+
+        def on_rank(_):
+            mcore.fork_the_manager()
+            job = Job(self.run, "--ckpt-step", step, *flags)
+            job.load()
+            job.mark = _DEBUG_MARK if stride else job.mark
+            job.save(step + stride)
+
+        trackers = {file: file.read_bytes() for file in self.run.glob("latest_*")}
+        values(launch(on_rank, patched=patched))
+        for file in self.run.glob("latest_*"):
+            file.write_bytes(trackers[file]) if file in trackers else file.unlink()
+        return True
+
+    def debug(self, patched):
+        earlier = self.persistent()[1:]
+        return bool(earlier) and self.save_again(earlier[-1], patched, stride=1)
+
+    def convert(self, dice, patched):
+        """Convert the newest steps, each by a job of its own, in place or into a new run."""
+        steps, new = self.persistent()[:3], self.run.with_suffix(".new")
+        flags = dice.choice([(), ("--save", new)])
+        for step in reversed(steps):
+            self.save_again(step, patched, *flags)
+        if new.exists():
+            shutil.rmtree(self.run)
+            new.rename(self.run)
+        return bool(steps)
+
+    def archive(self):
+        """Add an old step that the job cannot reach."""
+        if not (link := step_folder(self.run, 1)).is_symlink():
+            link.symlink_to(link.name)
+        return True
+
+    def count_spared(self):
+        """Count the saves that outlasted the framework's call to delete them, and are there."""
+        listed = self.run.with_suffix(".spared")
+        lines = listed.read_text().splitlines() if listed.exists() else []
+        pairs = {tuple(json.loads(line)) for line in lines}
+        return sum(_save_in(self.run / name) == save for name, save in pairs)
+
+
+def _save_in(folder):
+    with suppress(FileNotFoundError):
+        return zlib.crc32((folder / ".metadata").read_bytes())
+    return None
+
+
+def _note_what_is_spared(run):
+    def rmtree(path, _real=checkpointing.shutil.rmtree):
+        _real(path)
+        if save := _save_in(Path(path)):
+            with open(f"{run}.spared", "a") as listed:
+                print(json.dumps([os.path.relpath(path, run), save]), file=listed)
+
+    checkpointing.shutil = SimpleNamespace(copy=checkpointing.shutil.copy, rmtree=rmtree)
+
+
+def _skew_the_clock(seconds):
+    now, sync = time.time, os.fsync
+
+    def stamp(descriptor):
+        os.utime(descriptor, (now() + seconds,) * 2)
+        sync(descriptor)
+
+    time.time, os.fsync = lambda: now() + seconds, stamp
 
 
 @dataclass
@@ -167,6 +272,10 @@ class Start:
     #: Which of its reads fails once, if any.
     failing_read: int | None
     diverges: bool
+    #: What it loads into a second model after each save, if anything.
+    aside: Path | None
+    #: How many seconds the victim's clock is ahead.
+    skew: int
 
     def on_rank(self, rank, run):
         mcore.fork_the_manager()
@@ -180,8 +289,14 @@ class Start:
 
         if rank == self.victim:
             sys.addaudithook(fail_once)
+        if rank == self.victim and self.skew:
+            _skew_the_clock(self.skew)
+        _note_what_is_spared(run)
+        job.tolerates_nan = True
         step, self.failing_read = job.load(), None
-        (self.report / str(rank)).write_text(f"{step} {job.mark}")
+        dist.all_reduce(has_nan := job.model.b.isnan().any().int())
+        self.diverges |= bool(has_nan)
+        (self.report / str(rank)).write_text(f"{step} {job.mark} {int(has_nan)}")
         dist.barrier()
         if isinstance(step, int):
             self._train(rank, run, job, step)
@@ -202,6 +317,8 @@ class Start:
                 job.save(later, non_persistent_ckpt="global" in self.flags and later % _FIRST > 0)
             if "--async-save" in self.flags:
                 job.finalize()
+            if self.aside:
+                job.load_aside(self.aside)
 
     def run(self, places, patched):
         """Return what its ranks have loaded, as a Saved or a word, and rank 0's log."""
@@ -213,7 +330,9 @@ class Start:
         said = {each.read_text() if each.exists() else "crash" for each in self._reports()}
         step, *mark = min(said).split()
         if len(said) == 1 and step.isdigit():
-            return Saved(int(step), int(mark[0])), outcomes[0].log
+            return Saved(int(step), int(mark[0]), mark[1] == "1"), outcomes[0].log
+        if all("the run has forked" in str(each.value) for each in outcomes):
+            return "fork", outcomes[0].log
         words = [word for word in ("crash", "scratch") if word in " ".join(said)]
         return (*words, "wrong")[0], outcomes[0].log
 
@@ -233,23 +352,63 @@ def _with_a_stale_cache(stack, lane, rank, place):
     return [view if each == rank else lane.run for each in (0, 1)]
 
 
-def _one_start(lane, number, report, dice, patched, counts):
-    happens = {name: dice.random() < odds for name, odds in ODDS.items()}
+def _before_a_start(lane, happens, dice, patched, counts):
+    if lane.nan_starts == 1:  # A person has found its cause.
+        lane.move_back(max)
+    lane.nan_starts = 6 if happens["lasting NaN"] else max(lane.nan_starts - 1, 0)
+    counts["moved back"] += happens["moved back"] and lane.move_back(dice.choice)
+    counts["debug jobs"] += happens["debug jobs"] and lane.debug(patched)
+    counts["conversions"] += happens["conversions"] and lane.convert(dice, patched)
+    counts["unreachable steps"] += happens["unreachable steps"] and lane.archive()
+    counts["damaged"] += happens["damaged"] and lane.harm(dice)
+    counts["copied"] += happens["copied"] and lane.copy()
+    for name in ("lasting NaN", "side loads", "skewed clocks", "stale caches"):
+        counts[name] += happens[name]
+
+
+def _plan(lane, number, report, happens, dice, patched):
     victim = int(dice.random() < 0.25)
     # Stock's worker needs a GPU, so its saves are all sync.
     saving = ["--async-save", "--use-persistent-ckpt-worker"] * (dice.random() < 0.5 and patched)
-    start = Start(
+    # No clean-up deletes a milestone, and the run does not save over one that it has passed.
+    own = [step_folder(lane.run, step) for step in lane.persistent() if step % _FIRST == 0]
+    teacher = step_folder(lane.run.with_name("teacher"), _FIRST)
+    return Start(
         number, lane.flags + saving, report, victim,
-        due=1 + int(dice.random() * {True: (150, 70), False: (50, 30)}[patched][victim]),
+        due=1 + int(dice.random() * {True: (190, 90), False: (50, 30)}[patched][victim]),
         strides=dice.choice([(10, 20, 30), (10, 20, 30), (3, 10, 17)]),
         failing_read=dice.randint(1, (60, 8)[victim]) if happens["storage errors"] else None,
-        diverges=happens["NaN"],
+        diverges=happens["NaN"] or lane.nan_starts > 0,
+        aside=dice.choice([teacher, *own]) if happens["side loads"] else None,
+        skew=dice.choice([-600, 5, 600]) * happens["skewed clocks"],
     )  # fmt: skip
-    counts["moved back"] += happens["moved back"] and lane.move_back(dice.choice)
-    counts["damaged"] += happens["damaged"] and lane.harm(dice)
-    counts["copied"] += happens["copied"] and lane.copy()
-    (best, _), *_ = lane.good()
+
+
+def _harm_done(lane, loaded, whole, pointed_at):
+    """Return the name of the harm in having loaded that, and how much of it there is."""
+    best = next(each for each in whole if not each.has_nan)
+    if isinstance(loaded, str):
+        return {"crash": HARMS[0], "fork": HARMS[0], "wrong": HARMS[1], "scratch": HARMS[2]}[
+            loaded
+        ], 1
+    if lane.is_abandoned(loaded, pointed_at):
+        return HARMS[1], 1
+    if loaded.has_nan and lane.went_back[loaded.mark][1] <= best.step:
+        return HARMS[1], 1
+    if whole[0].has_nan and lane.went_back[whole[0].mark][0] > best.step:
+        best = whole[0]  # NaN has come back.
+    return HARMS[3], max(best.step - loaded.step, 0)
+
+
+def _one_start(lane, number, report, dice, patched, counts):
+    happens = {name: dice.random() < odds for name, odds in ODDS.items()}
+    _before_a_start(lane, happens, dice, patched, counts)
+    start = _plan(lane, number, report, happens, dice, patched)
+    whole = [each for each, _ in lane.whole()]
+    heads = [step_folder(folder, step) for folder, step in lane.heads()]
+    has_lost_a_seal = not all(seal_in(locate(each)) for each in heads)
     pointed_at = [lane.saved.get((folder.name, step)) for folder, step in lane.heads()]
+    with_nan = [each.step for each in lane.ever_saved() if each.has_nan]
     with ExitStack() as stack:
         places = [lane.run] * 2
         if happens["stale caches"]:
@@ -262,28 +421,31 @@ def _one_start(lane, number, report, dice, patched, counts):
     counts["starts"] += 1
     counts["kills"] += (report / "killed").exists()
     counts["storage errors"] += (report / "failed").exists()
-    counts["stale caches"] += happens["stale caches"]
+    counts["most spared"] = max(counts["most spared"], lane.count_spared())
+    if loaded == "fork" and has_lost_a_seal:
+        counts["stopped for a fork"] += 1
+        return False
+    harm, amount = _harm_done(lane, loaded, whole, pointed_at)
     lane.parents[number] = loaded if isinstance(loaded, Saved) else None
+    if isinstance(loaded, Saved):
+        skipped = [each.step for each in whole if each.has_nan and each.step > loaded.step]
+        left = max(lane.went_back[loaded.mark][1], 0, *with_nan)
+        lane.went_back[number] = min(skipped, default=0), left
+        counts["resumed with NaN"] += loaded.has_nan
     counts["NaN"] += any(each.has_nan and each.mark == number for each, _ in lane.whole())
-    if isinstance(loaded, str):
-        counts[{"crash": HARMS[0], "wrong": HARMS[1], "scratch": HARMS[2]}[loaded]] += 1
-    elif lane.is_abandoned(loaded, pointed_at):
-        counts[HARMS[1]] += 1
-    elif loaded.step < best.step:
-        counts[HARMS[3]] += best.step - loaded.step
-    else:
-        return True
-    print(f"start {number}: {loaded} where {best} is whole; {happens}", file=sys.stderr)
-    print(log[-3000:] if patched else "", end="", file=sys.stderr)
-    return False
+    if amount:
+        counts[harm] += amount
+        print(f"start {number}: {loaded} where {whole} are whole; {happens}", file=sys.stderr)
+        print(log[-3000:] if patched else "", end="", file=sys.stderr)
+    return not amount
 
 
 def campaign(folder, seed, count, patched):
     counts = Counter()
     runs = mcore.folders(folder, "retain", "non-persistent", "all")
     lanes = [Lane(*pair) for pair in zip(runs, _CLEAN_UP, strict=True)]
-    for lane in lanes:
-        train(lane.run, _FIRST)
+    for run in (*runs, folder / "teacher"):
+        train(run, _FIRST)
     for number in range(1, count + 1):
         lane, (report,) = lanes[number % 3], mcore.folders(folder, f"report{number}")
         dice = random.Random(f"{seed} {number}")
@@ -309,9 +471,10 @@ def main():
     print(
         f"| megatron-core 0.{mcore.MINOR}, seed {options.seed} | Stock | Patched |\n|---|---|---|"
     )
-    for row in ("starts", "kills", *ODDS, "crashed once", *HARMS, "nothing left"):
+    for row in ("starts", "kills", *ODDS, *_OUTCOMES, *HARMS, "nothing left"):
         print(f"| {row} | {found['stock'][row]} | {found['patched'][row]} |")
-    return int(any(found["patched"][harm] for harm in (*HARMS, "nothing left")))
+    is_harmed = any(found["patched"][harm] for harm in (*HARMS, "nothing left"))
+    return int(is_harmed or found["patched"]["most spared"] > MAX_SPARED)
 
 
 if __name__ == "__main__":

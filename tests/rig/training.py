@@ -3,11 +3,12 @@
 import importlib
 import importlib.util
 import io
+import threading
 
 import pytest
 import torch
 
-from rig import launch, mcore, values
+from rig import launch, mcore, run, values
 
 if importlib.util.find_spec("megatron.training") is None:
     pytest.skip(f"megatron-core 0.{mcore.MINOR} has no megatron.training", allow_module_level=True)
@@ -30,6 +31,8 @@ class Job(_training.Job):
     mark = 0
     #: The parameter that is to be saved with a NaN.
     poison = None
+    #: A load counts as right, though it has brought NaN.
+    tolerates_nan = False
 
     def fill(self, step):
         super().fill(step + self.mark * _MARK)
@@ -37,9 +40,28 @@ class Job(_training.Job):
             self.model.get_parameter(self.poison)[7] = torch.nan
 
     def holds(self, step):
-        found = mark_in(torch.cat(list(self.model.parameters())), step)
+        weights = torch.cat(list(self.model.parameters()))
+        found = mark_in(weights[~weights.isnan()] if self.tolerates_nan else weights, step)
         self.mark = found or 0
         return found is not None
+
+    def load_aside(self, checkpoint):
+        """Load a checkpoint into a second model, as a teacher or a reference is."""
+        mcore.dc.load(_training.Toy(("a", "b")).sharded_state_dict(), str(checkpoint))
+
+    def wait_for_deletions(self):
+        for thread in threading.enumerate():
+            if "delete" in thread.name or "remove" in thread.name:
+                thread.join()
+
+
+def load(folder, *flags):
+    return run(lambda _: Job(folder, *flags).load())
+
+
+def load_on_stock(folder, *flags):
+    outcomes = mcore.on_stock(lambda _: Job(folder, *flags).load(), hang_after=5)
+    return [each.value for each in outcomes]
 
 
 def step_folder(run, step):

@@ -14,7 +14,6 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ... import log
 from ...checkpoint import left_to_stock
 from ...checkpoint.calls import collector_running
-from ...checkpoint.lineage import HISTORY
 from ...checkpoint.load import Load, current
 from ...dcp.common import folder_of, plan_and_planner
 from ...dcp.reader import NotingProgress, reading_ranges
@@ -98,7 +97,6 @@ def _leave_to_stock(reader: Any, upstream: Callable[[], T]) -> T:
         left_to_stock.check_what_was_read(reader, folder, plan, reads_as_stock=reads_as_stock)
         return done
 
-    HISTORY.note_load(None)
     try:
         with overriding(reader, read_data=read_and_check):
             return upstream()

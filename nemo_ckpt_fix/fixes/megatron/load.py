@@ -14,8 +14,11 @@ from ...checkpoint.load import Load, current
 from ...distributed.attempt import Attempt
 from ...distributed.calls import ALONE
 from ...errors import CheckpointError
+from ...format.layout import MARKER
+from ...format.limits import Refused
 from ...patching import gates
 from ...stock_errors import combine
+from ...storage.paths import StoragePath
 from ...storage.stage import recover
 from ...undo import interruptible
 from .. import catalog
@@ -55,9 +58,21 @@ def config_gate(module: ModuleType) -> None:
     gates.need_parameters(module.maybe_load_config, "checkpoint_dir")
 
 
+def _refuse_an_absurd_marker(folder: StoragePath) -> None:
+    """Raise if upstream, which reads the marker whole, would fill the memory or wait for ever."""
+    try:
+        (folder / MARKER).source()
+    except Refused as refusal:
+        raise combine(str(refusal), (), calls.own_errors()) from None
+    except OSError:
+        return  # Upstream has its own words for that.
+
+
 def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Finish a commit that has taken the marker away. Every way of opening a checkpoint asks."""
     path = gates.first_argument(wrapped, args, kwargs)
+    if path:
+        _refuse_an_absurd_marker(calls.folder_of(path))
     for _ in range(_MAX_LOOKS):
         # A commit may also take it away between upstream's look for it and its open().
         with suppress(FileNotFoundError):

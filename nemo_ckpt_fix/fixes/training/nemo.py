@@ -68,7 +68,7 @@ def filter_out_unfinished(wrapped: Any, instance: None, args: Any, kwargs: Any) 
     steps = {step: path for path in finished or paths if (step := _last_at(path))}
     if len(steps) != len(finished or paths) or not steps or len(finished) == 1:
         return finished
-    newest = max(steps, key=frameworks.saved_at)
+    newest = frameworks.saved_last(list(steps))
     if small_files.seal_in(frameworks.weights(newest.path)) is None:
         return finished
     if not finished:

@@ -1,82 +1,108 @@
 """Makes a framework's clean-up spare the steps that a restart may need."""
 
+import threading
+from contextlib import suppress
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import wrapt
 
 from ...checkpoint.fallback import known_damage
-from ...log import logger, rank, warn_once
+from ...log import logger, warn_once
 from ...patching import gates
-from ...runs import frameworks, trackers
+from ...runs import frameworks, spared, trackers
 from ...runs.frameworks import Step
-from ...runs.retention import Needed, needed_for_a_restart
+from ...runs.retention import Retention
 from ...storage.paths import StoragePath
 from ..megatron import calls
 
 
-class _Judged(NamedTuple):
-    #: How many whole steps the clean-up is to leave.
-    leave: int
-    #: It holds for as long as the run's pointer stays here.
-    pointer: trackers.Pointer | None
-    #: None for every step.
-    needed: Needed | None
+class _CleanUp:
+    """The clean-up of one run. A framework may ask from several threads."""
+
+    def __init__(self, run: StoragePath) -> None:
+        self._run, self._lock = run, threading.Lock()
+        #: How many whole steps to leave, if the framework asks again at each save. Or else 0.
+        self._leave = 0
+        #: Judging the run again for each deleted step would be quadratic.
+        self._retention: Retention | None = None
+
+    def begin(self, leave: int) -> None:
+        with self._lock:
+            self._leave, self._retention = max(leave, 1), None
+
+    def spares(self, step: Step) -> bool:
+        with self._lock:
+            try:
+                if self._retention is None or self._retention.trackers != trackers.read(self._run):
+                    self._retention = Retention(self._run, known_damage, self._leave or 1)
+                is_needed = self._retention.needs(step)
+            except (OSError, MemoryError) as error:
+                warn_once("%r cannot be checked: %s", str(self._run), error)
+                self._retention, is_needed = None, True
+            with suppress(OSError):
+                if is_needed and self._is_to_note(step):
+                    spared.note(step, self._leave or 1)
+            return is_needed
+
+    def _is_to_note(self, step: Step) -> bool:
+        """Say whether we may have to delete it ourselves.
+
+        Not so the pointer's step, if the framework will ask again and delete it on its own thread.
+        """
+        pointer = trackers.pointer(trackers.read(self._run))
+        is_old = pointer is not None and step.number < pointer.step
+        return step.framework == frameworks.MEGATRON and (is_old or not self._leave)
+
+    def delete_spared(self) -> None:
+        with self._lock:
+            for step, leave in spared.in_run(self._run):
+                if not Retention(self._run, known_damage, leave).needs(step):
+                    spared.delete(step)
+                    logger.info("deleted %r, which no restart needs any more", str(step.path))
 
 
-#: By run, for its latest clean-up. Judging it again for each deleted step would be quadratic.
-_judged: dict[StoragePath, _Judged] = {}
+_clean_ups: dict[StoragePath, _CleanUp] = {}
+
+
+def _clean_up_of(run: object) -> _CleanUp:
+    folder = calls.folder_of(run).resolve()
+    return _clean_ups.setdefault(folder, _CleanUp(folder))
 
 
 def gate(module: ModuleType) -> None:
     gates.need(dir(module), "shutil", module.__name__)
 
 
-def _judge(run: StoragePath, leave: int) -> _Judged:
-    pointer = needed = None
-    try:
-        pointer = trackers.pointer(trackers.read(run))
-        needed = needed_for_a_restart(run, known_damage, leave) if run.exists() else None
-    except (OSError, MemoryError) as error:
-        logger.warning("deleting no step of %r, since it cannot be checked: %s", str(run), error)
-    return _Judged(leave, pointer, needed)
-
-
 def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Make a clean-up that keeps the highest numbers keep as many steps that are whole."""
     given = gates.bind(wrapped, args, kwargs).arguments
-    run = calls.folder_of(given["save_dir"]).resolve()
-    if rank() == 0:
-        _judged[run] = _judge(run, given["leave_ckpt_num"])
+    _clean_up_of(given["save_dir"]).begin(given["leave_ckpt_num"])
     return wrapped(*args, **kwargs)
 
 
 def remove_old_checkpoints(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     """Wrap NeMo-RL's clean-up. It keeps the highest step, which may be the damaged one."""
-    run = calls.folder_of(manager.checkpoint_dir).resolve()
-    _judged[run] = _judge(run, 1)
+    _clean_up_of(manager.checkpoint_dir).begin(1)
     return wrapped(*args, **kwargs)
 
 
+def delete_spared(run: object) -> None:
+    """Delete the steps that were spared earlier, and that no restart needs any more."""
+    try:
+        _clean_up_of(run).delete_spared()
+    except (OSError, MemoryError) as error:
+        warn_once("the spared steps of %r stay for now: %s", str(run), error)
+
+
 def is_spared(path: object) -> bool:
-    """Whether that folder is a step which must not be deleted yet."""
+    """Say whether that folder is a step which must not be deleted yet."""
     folder = calls.folder_of(path)
     step = frameworks.step_at(folder.parent.resolve() / folder.name)
-    if step is None or not _is_needed(step):
+    if step is None or not _clean_up_of(step.path.parent).spares(step):
         return False
     warn_once("keeping %r, which a restart may need", str(path))
     return True
-
-
-def _is_needed(step: Step) -> bool:
-    run = step.path.parent
-    try:
-        judged = _judged.get(run) or _judge(run, 1)
-        if judged.pointer != trackers.pointer(trackers.read(run)):
-            judged = _judged[run] = _judge(run, judged.leave)
-        return judged.needed is None or judged.needed.includes(step)
-    except OSError:
-        return True
 
 
 class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]

@@ -84,6 +84,7 @@ class _Tracker(io.TextIOWrapper):
             text = self.buffer.read()
             super().close()
             _replace(self._path, lambda path: Path(path).write_bytes(text))
+            retention.delete_spared(Path(self._path).parent)
 
 
 def open_file(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
