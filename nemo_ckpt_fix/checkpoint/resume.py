@@ -98,13 +98,10 @@ class Resume:
     def _has_lost_its_step(self) -> bool:
         """Say whether upstream has failed because another job has moved on, deleting this step.
 
-        Then the other ranks fail too. Those that fail in their load first meet this rank there.
+        Only then can this rank expect the others to have failed too, and ask them.
         """
         with suppress(OSError):
-            if any(map(self._sees_a_move, self.chosen)):
-                with suppress(CheckpointError):
-                    return self._has_any_moved()
-                return self._has_any_moved()
+            return any(map(self._sees_a_move, self.chosen)) and self._has_any_moved()
         return False
 
     def _sees_a_move(self, run: StoragePath) -> bool:
@@ -220,6 +217,10 @@ class Resume:
             raise diagnosis.no_step(lost, self.error, choice.dead_end)
         self.chosen[run], self.warnings[number] = number, choice.warning
         self.skipped += choice.skipped
+
+    def together(self, what: str, look: Callable[[], T]) -> T:
+        """Make upstream's look at a step fail on all ranks, or on none. A collective."""
+        return self._in_lock_step(what, lambda _: look())
 
     def _in_lock_step(self, what: str, body: Callable[[Attempt], T]) -> T:
         return LockStep(what, retry=True, error=self.error).run(body)

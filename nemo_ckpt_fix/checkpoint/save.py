@@ -130,7 +130,7 @@ class Save:
             return self._in_lock_step(body, subgroups=self.subgroups, retry=True, call=self.call)
 
     def _begin(self, attempt: Attempt) -> Transaction:
-        if attempt.number:
+        if self.transaction.state is not State.OPEN:  # An earlier attempt has ended it.
             self.transaction = Transaction(self.request)
         self._clean_up = CleanUp(self.transaction, attempt.root.index, attempt.root.size)
         transaction, folder = self.transaction, self.transaction.destination

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,19 +31,19 @@ def _is_under(path: StoragePath, folder: StoragePath) -> bool:
     return Path(path.absolute().path).is_relative_to(folder.absolute().path)
 
 
-def _is_absent(folder: StoragePath) -> bool:
-    with suppress(OSError):  # Its check will say what the matter is.
-        return not folder.is_dir()
-    return False
-
-
 def _find(root: StoragePath, run: StoragePath | None) -> list[Step | StoragePath]:
     """List the steps under a folder, and the checkpoints that are part of none, by number."""
     steps = frameworks.steps(run) if run else [frameworks.step_at(root)]
-    found: dict[StoragePath, Step | StoragePath] = {
-        step.path.absolute(): step for step in steps if step and not _is_absent(step.path)
-    }
-    for path in files.checkpoints(root, _MAX_DEPTH):
+    found: dict[StoragePath, Step | StoragePath] = {}
+    unreachable = []
+    for listed in filter(None, steps):
+        try:
+            if not listed.path.is_dir():
+                continue
+        except OSError:  # Its own check will say what the matter is.
+            unreachable.append(listed.path.name)
+        found[listed.path.absolute()] = listed
+    for path in files.checkpoints(root, _MAX_DEPTH, skip=unreachable):
         step = frameworks.step_of(path)
         # Someone who names one part of a step asks about that part.
         if step and _is_under(step.path, root):

@@ -31,6 +31,8 @@ class _Arrival(NamedTuple):
     polled: frozenset[str]
     #: Those that some rank has planned, but does not have in a queue.
     unqueued: frozenset[str]
+    #: The checksum of the lines that have made the call, or None if the ranks differ in that.
+    stack: int | None
 
     def join(self, other: "_Arrival") -> "_Arrival":
         return _Arrival(
@@ -39,6 +41,7 @@ class _Arrival(NamedTuple):
             self.log_id,
             self.polled | other.polled,
             self.unqueued | other.unqueued,
+            self.stack if self.stack == other.stack else None,
         )
 
 
@@ -67,17 +70,22 @@ def meet(attempt: Attempt, call: Call | Poll) -> None:
             raise LeftBehind
         call.has_met = True
         return
-    seen = _arrive(attempt, call.log, call.number)
+    seen = _arrive(attempt, call.log, call.number, stack=call.traits.stack)
     while seen.lowest != seen.highest:
         _catch_up(attempt, call, seen.highest)
         seen = _arrive_again(attempt, call, seen.lowest)
+    call.is_from_other_lines = seen.stack is None
     attempt.identity = f"call {call.number}"
 
 
 def _arrive(
-    attempt: Attempt, log: CallLog, number: int, polled: frozenset[str] = frozenset()
+    attempt: Attempt,
+    log: CallLog,
+    number: int,
+    polled: frozenset[str] = frozenset(),
+    stack: int = 0,
 ) -> _Arrival:
-    own = _Arrival(number, number, log.id, polled, frozenset(log.unqueued))
+    own = _Arrival(number, number, log.id, polled, frozenset(log.unqueued), stack)
     seen: _Arrival = attempt.round("arrive", own, _Arrival.join)
     log.id = seen.log_id
     for save_id in seen.polled & seen.unqueued:
@@ -107,7 +115,7 @@ def _likeness(own: Traits, other: Traits) -> int:
 def _arrive_again(attempt: Attempt, call: Call, lowest: int) -> _Arrival:
     began = time.monotonic()
     try:
-        return _arrive(attempt, call.log, call.number)
+        return _arrive(attempt, call.log, call.number, stack=call.traits.stack)
     except ChannelClosed:
         # The ranks that were left behind have not come, so it was this very call that they made.
         if lowest != _POLL and time.monotonic() - began > attempt.root.timeout / 2:

@@ -144,6 +144,8 @@ class Call:
         self.traits = Traits(0, 0, 0)
         #: No rank can be left waiting for this one: all have ended the call, or it is stock's.
         self.is_settled = False
+        #: Some rank has made its call of this number elsewhere in the program. It may be another.
+        self.is_from_other_lines = False
         self._count = 0
 
     def begin(self) -> None:

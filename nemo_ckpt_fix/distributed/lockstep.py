@@ -96,9 +96,13 @@ class LockStep:
                 self._run_quietly(self.rollback)
                 self._raise_lost_contact(error, None)
             except ChannelClosed as error:
-                is_arriving = is_outermost and place.awaits_peers
-                if is_arriving and error.verdict.is_of_another_call(name):
-                    continue
+                if is_outermost and error.verdict.is_of_another_call(name):
+                    if place.awaits_peers:
+                        continue
+                    # This rank may have missed that call, and joined it in place of its next.
+                    if self.retry and isinstance(self.call, Call) and self.call.is_from_other_lines:
+                        self._hang_up(error)
+                        continue
                 if attempt and may_reconnect and not (attempt.has_met or number):
                     may_reconnect = False
                     if connect.was_given_up_earlier(attempt.root, time.monotonic() - began):

@@ -71,6 +71,7 @@ def _framework(
         Patch(RESUME, f"{package}.checkpointing", f"{_TRAINING}.resume", "gate", {
             "load_checkpoint": "load_checkpoint",
             "_load_base_checkpoint?": "load_base_checkpoint",
+            "_get_checkpoint_format?": "get_checkpoint_format",
             "read_metadata?": "read_metadata",
             "_get_non_persistent_iteration?": "non_persistent_iteration",
             **loading,

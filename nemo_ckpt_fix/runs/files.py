@@ -1,6 +1,6 @@
 """Finds the checkpoints and other files under a folder, and checks the files, each by its kind."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from ..errors import Damage, Unknown
@@ -20,8 +20,9 @@ _SMALL = 1 << 20
 
 
 def walk(
-    folder: StoragePath, depth: int, *, into_checkpoints: bool, seen: set[StoragePath] | None = None
-) -> Iterator[tuple[StoragePath, bool]]:
+    folder: StoragePath, depth: int, *, into_checkpoints: bool,
+    seen: set[StoragePath] | None = None, skip: Collection[str] = (),
+) -> Iterator[tuple[StoragePath, bool]]:  # fmt: skip
     """Yield each checkpoint, with True, and each other file. Stages and drafts are hidden."""
     seen = set() if seen is None else seen
     if folder.resolve() in seen:
@@ -32,7 +33,7 @@ def walk(
         yield folder, True
         if not into_checkpoints:
             return
-    for name in sorted(set(names) - set(layout.own_files(names)) - set(layout.stages(names))):
+    for name in sorted(set(names).difference(layout.own_files(names), layout.stages(names), skip)):
         with suppress(PermissionError):
             found = (folder / name).find()
             if found and not found.is_dir and not name.startswith("."):
@@ -43,9 +44,9 @@ def walk(
                 )
 
 
-def checkpoints(folder: StoragePath, depth: int) -> list[StoragePath]:
+def checkpoints(folder: StoragePath, depth: int, skip: Collection[str] = ()) -> list[StoragePath]:
     """List the directories at or under a folder that a distributed save has written to."""
-    found = walk(folder, depth, into_checkpoints=True)
+    found = walk(folder, depth, into_checkpoints=True, skip=skip)
     return [path for path, is_checkpoint in found if is_checkpoint]
 
 

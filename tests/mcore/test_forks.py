@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 import torch.distributed as dist
@@ -214,24 +215,24 @@ def test_another_job_deletes_all_of_the_step_as_its_load_begins(tmp_path, late):
     train(source := tmp_path / "source", 10, 20, 30)
 
     def resume(folder):
-        has_moved_on = faults.Counter()
+        looks, has_moved_on = faults.Counter(), faults.Counter()
 
         def on_rank(rank):
-            job, look = Job(folder), checkpointing._get_checkpoint_format
+            job, listdir = Job(folder), Path.iterdir
 
-            def meanwhile(*args, **kwargs):
-                if has_moved_on.value:
-                    return look(*args, **kwargs)
-                found = look(*args, **kwargs) if rank in late else None
-                dist.barrier()
-                if rank == 0:
+            def meanwhile(path):
+                if has_moved_on.value or path != step_folder(folder, 20):
+                    return listdir(path)
+                found = list(listdir(path)) if rank in late else None
+                time.sleep(0.05 * rank)
+                if looks.add() == 2:
                     point_at(folder, 30)
-                    shutil.rmtree(step_folder(folder, 20))
+                    shutil.rmtree(path)
                     has_moved_on.add()
-                dist.barrier()
-                return found or look(*args, **kwargs)
+                faults.wait_for(lambda: has_moved_on.value)
+                return found or listdir(path)
 
-            checkpointing._get_checkpoint_format = meanwhile
+            Path.iterdir = meanwhile
             return job.load()
 
         point_at(shutil.copytree(source, folder), 20)

@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 
-from rig import interrupts, mcore, run
+from rig import faults, interrupts, mcore, run
 from rig.mcore import MODES, folders, leftovers, loaded_step, on_stock, reload, request, state
 
 
@@ -56,6 +56,30 @@ def test_requests_that_are_run_in_another_order_on_each_rank_are_not_mixed(tmp_p
 
     run(swap)
     assert reload(tmp_path) == 1
+
+
+@pytest.mark.parametrize("inside", [0, 1])
+@pytest.mark.parametrize("moment", ["save", "files"])
+def test_one_rank_is_interrupted_before_the_call_and_the_other_inside(tmp_path, inside, moment):
+    def on_rank(rank):
+        is_due = [rank == inside]
+
+        def interrupt(_, name):
+            if name == moment and is_due[0]:
+                is_due[0] = False
+                raise KeyboardInterrupt
+
+        mcore.save(state(1), tmp_path)
+        faults.on_collectives(interrupt)
+        try:
+            if rank != inside:
+                raise KeyboardInterrupt
+            mcore.save(state(2), tmp_path)
+        except KeyboardInterrupt:
+            mcore.save(state(3), tmp_path)
+
+    run(on_rank, settings={"timeout": 20})
+    assert (reload(tmp_path), leftovers(tmp_path)) == (3, [])
 
 
 @pytest.mark.parametrize("victims", [(0,), (1,), (0, 1)], ids=str)

@@ -112,9 +112,10 @@ def test_a_non_persistent_step_with_it_gives_way_to_the_persistent_one(folder, k
 @pytest.mark.parametrize("kind", ["persistent", "global", "local"])
 def test_nan_that_comes_back_sends_a_run_back_only_once(folder, kind):
     def start(_):
-        job, options = Job(folder, *(PASSING if kind == "global" else RETAIN)), {}
         if kind == "local":
             job, options = with_local_checkpoints(folder)
+        else:
+            job, options = Job(folder, *(PASSING if kind == "global" else RETAIN)), {}
         job.tolerates_nan = True
         step = job.load(**options) + 10
         save_with_nan(job, step, non_persistent_ckpt=kind != "persistent", **options)

@@ -320,6 +320,7 @@ def test_clean_up_spares_the_last_whole_step(folder, saved, tmp_path, harm):
         for each in (folder, stock):
             harm(step_folder(each, 20))
             step_folder(each, 30).mkdir()  # Of a save that was killed.
+        run(lambda _: Job(folder).load())  # Clean-up reads no data.
     values(on_stock(lambda _: checkpointing.cleanup_old_non_persistent_checkpoint(stock), world=1))
     run(lambda _: checkpointing.cleanup_old_non_persistent_checkpoint(folder), world=1)
     assert (step_folder(stock, 10).exists(), step_folder(folder, 10).exists()) == (

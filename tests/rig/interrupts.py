@@ -10,6 +10,7 @@ import threading
 import torch.distributed as dist
 
 import nemo_ckpt_fix
+from nemo_ckpt_fix.distributed.calls import log_of
 from rig import faults
 
 _WATCHED = (os.path.dirname(nemo_ckpt_fix.__file__), contextlib.__file__)
@@ -41,12 +42,16 @@ def at_line(number):
         sys.settrace(None)
 
 
-def after(seconds, call, on_signal):
-    """Make the call, and send this process SIGINT if it is still in there after that long."""
-    is_inside = True
+def after(seconds, call, on_signal, *, is_alone=False):
+    """Make the call, and send this process SIGINT if it is still in there after that long.
+
+    A rank that `is_alone` in this is spared until its save has a number. Before that, nothing
+    could tell its next save from the one that its peers are in.
+    """
+    is_inside, earlier = True, [*log_of(None).calls]
 
     def handle(*_):
-        if is_inside:
+        if is_inside and not (is_alone and [*log_of(None).calls] == earlier):
             on_signal()
             raise KeyboardInterrupt
 

@@ -224,7 +224,8 @@ class Lane:
         call, began = functools.partial(form.save, save.step, path, save.mode), time.monotonic()
         if save.fault == "interrupt all" or (save.fault, save.victim) == ("interrupt one", rank):
             delay, fired = save.position * self._seconds.get(save.mode, 0.05), []
-            saved = _succeeds(interrupts.after, delay, call, lambda: fired.append(True))
+            interrupt = functools.partial(interrupts.after, is_alone=save.fault == "interrupt one")
+            saved = _succeeds(interrupt, delay, call, lambda: fired.append(True))
             if fired:
                 self.note(f"{save.step}.fired", "signal")
         else:

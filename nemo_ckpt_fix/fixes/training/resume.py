@@ -130,6 +130,15 @@ def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -
     return result
 
 
+def get_checkpoint_format(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+    """Wrap the first look at the chosen step, which another job may be deleting."""
+    resume = current()
+    if resume is None or not resume.collective:
+        return wrapped(*args, **kwargs)
+    what = f"opening {str(gates.first_argument(wrapped, args, kwargs))!r}"
+    return resume.together(what, lambda: wrapped(*args, **kwargs))
+
+
 def _answer(run: Any, ask: Callable[[], Any], shape: tuple[object, ...] = ()) -> Any:
     """Return upstream's answer, which begins with a step and a release flag, or an earlier step.
 
