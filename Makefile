@@ -14,7 +14,7 @@ DEMO_STACK = 0.19
 SOAK_STACK ?= 0.16
 PROGRAMS ?= 100
 
-.PHONY: demo test unit explore differential lint soak restarts bench upstream matrix nemo frameworks platforms newest
+.PHONY: demo test unit explore differential lint soak restarts bench upstream matrix nemo frameworks platforms gluster newest
 
 demo: $(BASE)
 	@path=$$($(STACKS) $(DEMO_STACK) --install-only) && PYTHONPATH="$$path" $(PY) -m nemo_ckpt_fix demo $(ARGS)
@@ -48,6 +48,13 @@ upstream: $(TOOLS)
 
 bench: $(TOOLS)
 	$(PY) benchmarks/run.py $(ARGS)
+
+platforms: gluster
+
+# The tests on a network file system skip without it.
+gluster:
+	@dpkg -s glusterfs-client libfaketime >/dev/null 2>&1 || [ "$$(id -u)" != 0 ] || { apt-get update -qq && \
+	DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends glusterfs-client libfaketime; }
 
 matrix nemo frameworks platforms: $(TOOLS)
 	$(STACKS) $@ -- $(ARGS)

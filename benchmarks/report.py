@@ -138,6 +138,7 @@ def tables(results):
     for part, title in (
         ("seal", "With the seal"),
         ("nan", "Look for NaN"),
+        ("gluster", "Seconds on GlusterFS"),
         ("rounds", "Busiest rank"),
         ("startup", "Instructions of `python -c pass`"),
     ):

@@ -27,6 +27,7 @@ PARTS = {
     "seal": ("0.16", "seal.py", []),
     "nan": ("0.16", "nan.py", []),
     "optimizer": ("0.16", "optimizer.py", []),
+    "gluster": ("0.21", "gluster.py", []),
     "rounds": ("0.16", "rounds.py", []),
     "startup": ("0.16", "startup.py", []),
 }

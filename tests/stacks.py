@@ -128,6 +128,7 @@ STACKS = {
     NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), "tests/dcp tests/mcore"),
     "newest-product": Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), PRODUCT),
     "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms", ("rclone",)),
+    "gluster": Stack("0.21", extra=(NVRX_7,), tests="tests/gluster"),
     "s3-0.16": Stack("0.16", "s3", (), "tests/s3", ("seaweedfs",)),
     "s3-0.21": Stack("0.21", "s3", (NVRX_7,), "tests/s3", ("seaweedfs",)),
     "bridge": Stack("0.21", "bridge", (NVRX_7, *BRIDGE), "tests/real_bridge"),
@@ -149,7 +150,7 @@ GROUPS = {
     "ci": ["0.16-product", "0.16", "0.21-short", "nemo2.2", "0.11-short", "0.8-short", "0.21-dcp"],
     "nemo": [name for name in STACKS if name.startswith("nemo")],
     NEWEST: [NEWEST, "newest-product"],
-    "platforms": ["platforms", "s3-0.16", "s3-0.21"],
+    "platforms": ["platforms", "gluster", "s3-0.16", "s3-0.21"],
     "frameworks": ["bridge", "verl", "swift", "nemo2.2", "titan", "trainers"],
     "matrix": [name for name in STACKS if name.startswith("0.")],
 }

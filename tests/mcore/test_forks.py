@@ -14,7 +14,6 @@ from rig.mcore import on_stock
 from rig.training import (
     TRACKER,
     Job,
-    checkpointing,
     load,
     load_on_stock,
     move_back,

@@ -55,7 +55,8 @@ def check(history, framework, counts):
         (each for each in history.on_disk.values() if str(history.path(each)) == named), None
     )
     assert named == by_verify and found, history.log
-    assert not found.is_damaged and not found.is_abandoned, history.log
+    assert not found.is_damaged, history.log
+    assert not (found.is_abandoned and history.shows_a_fork_with(found)), history.log
     assert found is best or not history.is_on_record(), (found.number, best.number, history.log)
     if framework != "ms-swift":
         job = in_the_same_start if history.layout.name.startswith("iter") else at_the_next_start

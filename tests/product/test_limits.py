@@ -116,7 +116,7 @@ def test_a_seal_with_absurd_fields_is_as_good_as_none(saved, step):
         shutil.copy(saved / ".metadata", step)
         reseal(step, **fields)
         with redirect_stdout(io.StringIO()) as said, redirect_stderr(said):
-            codes = [cli.main([verb, str(step.parent)]) for verb in ("verify", "resume")]
+            codes = [cli.main([verb, "--json", str(step.parent)]) for verb in ("verify", "resume")]
         assert codes == [0, 0] and "not understood" in said.getvalue(), fields
     assert mcore.reload(step, patched=True) == mcore.reload(step) == 1
 

@@ -118,6 +118,11 @@ class History:
         steps = list(self.on_disk.values())
         return any(a not in b.line() and b not in a.line() for a in steps for b in steps)
 
+    def shows_a_fork_with(self, saved):
+        """Whether a seal that is left, up to the pointer, is of another line than that step."""
+        sealed = [each for each in self.candidates() if each.has_seal and not each.is_converted]
+        return any(each not in saved.line() and saved not in each.line() for each in sealed)
+
     def pick(self):
         """Move the other lines' steps out of the run, as the error for a fork suggests."""
         self.log.append("pick")
