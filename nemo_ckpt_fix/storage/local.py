@@ -25,7 +25,7 @@ _LARGEST_FOLIO = 2 << 20
 
 _libc = ctypes.CDLL(None)
 _SYNC_FILE_RANGE_WRITE = 2
-_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_BYTES = 0x1000, 0x2000, 0x7FF, 256
+_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_BYTES = -100, 0x2000, 0x7FF, 256
 
 
 class LocalPath(StoragePath):
@@ -97,7 +97,6 @@ class LocalPath(StoragePath):
             # NFS remembers that a name was absent until its directory is opened again.
             os.close(os.open(self.parent.path, os.O_RDONLY))
             descriptor = _Descriptor(self.path)
-            _stat_past_the_cache(descriptor.number)
             os.posix_fadvise(descriptor.number, 0, 0, os.POSIX_FADV_DONTNEED)
 
     def put(self, data: bytes) -> None:
@@ -154,21 +153,22 @@ class _Descriptor:
     """Closed once the last thread has let go, which one that is stuck in a read never does."""
 
     def __init__(self, path: str) -> None:
+        _stat_past_the_cache(path)
         # Opening a FIFO would wait for a writer.
         self.number = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self.number).atexit = False
+        status = os.fstat(self.number)
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
+            raise Refused(errno.EINVAL, "it is no regular file", path)
         os.set_blocking(self.number, True)
+        self.size = status.st_size
 
 
 class _Source(Source):
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor: _Descriptor | None = with_retries(lambda: _Descriptor(path), path)
-        _stat_past_the_cache(self._descriptor.number)
-        status = os.fstat(self._descriptor.number)
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
-            raise Refused(errno.EINVAL, "it is no regular file", path)
-        self.size = status.st_size
+        self.size = self._descriptor.size
 
     def fill(self, offset: int, views: Sequence[memoryview]) -> int:
         def once() -> int:
@@ -231,12 +231,11 @@ class _Sink(Sink):
             self._stream.close()
 
 
-def _stat_past_the_cache(descriptor: int) -> None:
-    """Network and FUSE mounts answer a plain stat with the size that they saw last."""
+def _stat_past_the_cache(path: str) -> None:
+    """Make a network or FUSE mount look again at which file has that name, and at its size."""
     if hasattr(_libc, "statx"):
         status = ctypes.create_string_buffer(_STATX_BYTES)
-        flags = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC
-        _libc.statx(descriptor, b"", flags, _STATX_BASIC_STATS, status)
+        _libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, status)
 
 
 def _fsync(descriptor: int, path: str) -> None:

@@ -135,8 +135,8 @@ def test_a_reader_on_the_other_client_never_gets_a_mixture(views):
             settle()
             return [*seen, loaded_step(paths[1])]
 
-        run(lambda _: save(state(1), paths[0]))
-        with another_job(write, patched=patched):
+        run(lambda _: save(state(1), paths[0]), world=1)
+        with another_job(write, world=1, patched=patched):
             return run(read, world=1, patched=patched)[0]
 
     print("stock:", set(look_while_saving(views("stock"), patched=False)))

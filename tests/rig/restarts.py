@@ -114,13 +114,12 @@ class Lane:
             self.saved[folder.name, step] = found
         return None if found in self.harmed else found
 
-    def ever_saved(self):
-        """List what has been seen, having looked at the steps past the pointers too."""
-        for folder, reached in self.heads():
-            for step in steps_in(folder):
-                if step > reached:
-                    self.look(folder, step)
-        return self.saved.values()
+    def steps_with_nan(self):
+        """List the newest steps with NaN, whole or not, also those past the pointers."""
+        folders = (self.run, self.run / "non_persistent")
+        newest = [(step, each) for each in folders for step in steps_in(each)[-30:] if step > 1]
+        seals = [(step, seal_in(locate(step_folder(each, step)))) for step, each in newest]
+        return [step for step, seal in seals if seal and seal.nan]
 
     def descends(self, later, earlier):
         while later and later.mark != earlier.mark:
@@ -408,7 +407,7 @@ def _one_start(lane, number, report, dice, patched, counts):
     heads = [step_folder(folder, step) for folder, step in lane.heads()]
     has_lost_a_seal = not all(seal_in(locate(each)) for each in heads)
     pointed_at = [lane.saved.get((folder.name, step)) for folder, step in lane.heads()]
-    with_nan = [each.step for each in lane.ever_saved() if each.has_nan]
+    with_nan = lane.steps_with_nan()
     with ExitStack() as stack:
         places = [lane.run] * 2
         if happens["stale caches"]:
