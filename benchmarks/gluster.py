@@ -23,7 +23,9 @@ def time_all(paths, size, options, rank):
         return measure.timed(lambda: (call(), dist.barrier()))
 
     def once():
-        (path := paths[rank] / str(next(names))).mkdir(exist_ok=True)
+        path = paths[rank] / str(next(names))
+        if rank == 0:
+            path.mkdir()
         first, second = mcore.state(1, **shape), mcore.state(2, **shape)
         return {
             "save": together(lambda: mcore.save(first, path)),

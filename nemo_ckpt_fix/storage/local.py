@@ -233,6 +233,10 @@ class _Sink(Sink):
 
 def _stat_past_the_cache(path: str) -> None:
     """Make a network or FUSE mount look again at which file has that name, and at its size."""
+    # GlusterFS's client answers even a forced stat from its own cache, but asks its server for an
+    # attribute. If the file has been replaced, the error makes the kernel look the name up again.
+    with suppress(OSError):
+        os.getxattr(path, "user.nemo_ckpt_fix")
     if hasattr(_libc, "statx"):
         status = ctypes.create_string_buffer(_STATX_BYTES)
         _libc.statx(_AT_FDCWD, os.fsencode(path), _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, status)

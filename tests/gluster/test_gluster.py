@@ -149,6 +149,10 @@ def train(paths, *steps, flags=()):
         job = Job(paths[rank], *flags)
         resumed = job.load()
         for step in steps:
+            # Megatron has every rank make it, and two clients that do so at once may get an error.
+            if rank == 0:
+                step_folder(paths[0], step).mkdir(exist_ok=True)
+            dist.barrier()
             job.save(step)
             job.wait_for_deletions()
         return resumed
