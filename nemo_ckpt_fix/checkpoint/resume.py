@@ -187,9 +187,9 @@ class Resume:
             pointers = repaired, trackers.pointer(found := trackers.read(run))
             if remark := trackers.disagreement(found):
                 log.error_once("%r: %s", str(run), remark)
-        agreed: Pointer | None
-        agreed, self._pointers[run] = attempt.round("trackers", pointers)
-        return agreed
+        agreed: tuple[Pointer | None, Pointer | None] = attempt.round("trackers", pointers)
+        repaired, self._pointers[run] = agreed
+        return repaired
 
     def _has_moved(self, run: StoragePath) -> bool:
         """Forget the choice if another job has saved since, and may be deleting that step.
