@@ -19,7 +19,8 @@ ARGUMENT = "`save` is given a state dict"
 #: These are not compared here.
 UNSEEN = (
     "An error is raised", "Megatron's save writes its data files",
-    "The destination has been used before, or is a bucket", "A save or load succeeds",
+    "The destination is a bucket, or has been used before and has no hard links",
+    "A save has fewer data files than the one that it replaces", "A save or load succeeds",
     "`.metadata` and `common.pt`", "From 0.19, a `common.pt` lies in the directory",
     "A checkpoint is damaged",
     "`--ckpt-step` names a step older than a non-persistent one",
