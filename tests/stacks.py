@@ -57,6 +57,7 @@ ONE_LOGGER = (
 BASES = {
     "torch2.3": ("3.10", f"torch==2.3.1 {OLD}"),
     "torch2.6": ("3.12", f"torch==2.6.0 {OLD}"),
+    "torch2.11": ("3.12", "torch==2.11.0 numpy"),
     "torch2.14": ("3.11", "torch==2.14.1 numpy"),
     "torch2.16": ("3.13", "torch==2.16.0 numpy"),
     "debian": ("/usr/bin/python3", "torch==2.13.0 numpy"),
@@ -122,6 +123,7 @@ STACKS = {
     "0.18": Stack("0.18", extra=(NVRX_6,)),
     "0.19-nvrx0.7": Stack("0.19", extra=(NVRX_7,)),
     "0.20": Stack("0.20", extra=(NVRX_6,)),
+    "0.21-torch2.11": Stack("0.21", "torch2.11", (NVRX_7,), WITH_UNIT),
     "0.21-torch2.14": Stack("0.21", "torch2.14", (NVRX_7,), WITH_UNIT),
     "0.21-torch2.16": Stack("0.21", "torch2.16", (NVRX_7,), WITH_UNIT),
     "0.16-debian": Stack("0.16", "debian", tests=WITH_UNIT),

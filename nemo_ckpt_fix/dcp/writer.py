@@ -140,7 +140,8 @@ def file_count_of(writer: Any, plan: SavePlan) -> int:
 
 def rename_files_in(index: Any) -> None:
     """Give the data files stock's names in the Metadata that torch's save returns."""
-    for place in index.storage_data.values():
+    # Some releases add the files only to the copy that they write.
+    for place in (index.storage_data or {}).values():
         place.relative_path = layout.stock_name(place.relative_path)
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from nemo_ckpt_fix.storage.verify import verify
-from rig import faults, launch, run, values
+from rig import faults, launch, plain, run, values
 from rig.plain import loaded_step, modes, on_stock, reload, save, state
 from rig.processes import another_job
 
@@ -30,7 +30,7 @@ def test_a_mirror_that_never_deletes_holds_one_save(tmp_path, mode):
             if rank == 0:
                 shutil.copytree(parent / "ckpt", parent / "mirror", dirs_exist_ok=True)
             dist.barrier()
-        return mode == "nvrx" or {each.relative_path for each in index.storage_data.values()}
+        return mode == "nvrx" or plain.files_in(index)
 
     stock, patched = tmp_path / "stock", tmp_path / "patched"
     named = values(on_stock(lambda rank: save_and_mirror(rank, stock, "sync")))
@@ -132,7 +132,7 @@ def test_a_save_succeeds_although_its_files_cannot_be_renamed(tmp_path, verb, su
         faults.fail(tmp_path, verb, suffix, "ENOSPC", times=1 - rank)
         index = save(state(2), tmp_path)
         on_disk = pickle.loads((tmp_path / ".metadata").read_bytes())
-        found = loaded_step(tmp_path), index.storage_data == on_disk.storage_data
+        found = loaded_step(tmp_path), index.storage_data in (on_disk.storage_data, None)
         save(state(3), tmp_path)
         return found
 

@@ -77,8 +77,8 @@ def describe(each):
     if isinstance(each, dict):
         return {key: describe(inner) for key, inner in each.items()}
     if isinstance(each, dcp.Metadata):
-        files = sorted({place.relative_path for place in each.storage_data.values()})
-        return sorted(each.state_dict_metadata), each.planner_data, len(each.storage_data), files
+        records = len(each.storage_data or ())
+        return sorted(each.state_dict_metadata), each.planner_data, records, plain.files_in(each)
     return each
 
 

@@ -226,7 +226,8 @@ def test_a_dry_run_on_the_fake_backend(tmp_path):
                 call(back := {"w": torch.zeros(3)}, checkpoint_id=where)
                 seen.append(back["w"].tolist())
             except BaseException as error:
-                seen.append(type(error).__name__)
+                # Stock may unpickle memory that nobody has filled, so its error is of any class.
+                seen.append(type(error).__module__.startswith("nemo_ckpt_fix"))
         dist.destroy_process_group()
         return seen
 

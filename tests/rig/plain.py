@@ -111,5 +111,10 @@ def raised_by(call, *args, **kwargs):
     return raised.value
 
 
+def files_in(index):
+    """The data files in what a save returns. Some releases of torch return it without any."""
+    return sorted({place.relative_path for place in (index.storage_data or {}).values()})
+
+
 def takes(function, parameter):
     return parameter in inspect.signature(function).parameters
