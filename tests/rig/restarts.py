@@ -48,7 +48,9 @@ ODDS = {
 }  # fmt: skip
 #: The most steps that may be on disk at once, though the framework has asked to delete them.
 MAX_SPARED = 3
-_OUTCOMES = ("crashed once", "stopped for a fork", "resumed with NaN", "most spared")
+_OUTCOMES = (
+    "crashed once", "stopped for a fork", "missed a fork", "resumed with NaN", "most spared",
+)  # fmt: skip
 _FIRST = 40
 _DEBUG_MARK = 1023
 _READS_TRAIN_STATE = mcore.MINOR >= 21
@@ -87,8 +89,8 @@ class Lane:
 
     run: Path
     flags: list
-    #: What each start has resumed from.
-    parents: dict = field(default_factory=lambda: {0: None, _DEBUG_MARK: None})
+    #: What each start has resumed from. Debug jobs share a mark, so they go by what they saved.
+    parents: dict = field(default_factory=lambda: {0: None})
     #: By folder and step, what was last seen whole there.
     saved: dict = field(default_factory=dict)
     harmed: set = field(default_factory=set)
@@ -123,7 +125,7 @@ class Lane:
 
     def descends(self, later, earlier):
         while later and later.mark != earlier.mark:
-            later = self.parents[later.mark]
+            later = self.parents.get(later if later.mark == _DEBUG_MARK else later.mark)
         return bool(later) and later.step >= earlier.step
 
     def whole(self):
@@ -152,7 +154,21 @@ class Lane:
             is_later = head.mark < loaded.mark < _DEBUG_MARK
             if head in self.harmed and is_later and loaded.step < head.step:
                 return False
+            if is_later and loaded.step == head.step:  # It died in the commit that replaced it.
+                return False
         return True
+
+    def sealed(self):
+        """List the saves up to the pointers whose seals can still be read."""
+        found = []
+        for folder, reached in self.heads():
+            for step in steps_in(folder):
+                if 1 < step <= reached and seal_in(locate(step_folder(folder, step))):
+                    found.append(self.look(folder, step) or self.saved.get((folder.name, step)))
+        return [each for each in found if each]
+
+    def is_on_one_line(self, save, others):
+        return all(self.descends(save, each) or self.descends(each, save) for each in others)
 
     def harm(self, dice):
         if len(good := self.good()) < 2:
@@ -204,8 +220,11 @@ class Lane:
         return True
 
     def debug(self, patched):
-        earlier = self.persistent()[1:]
-        return bool(earlier) and self.save_again(earlier[-1], patched, stride=1)
+        if not (earlier := self.persistent()[1:]):
+            return False
+        step = earlier[-1]
+        self.parents[Saved(step + 1, _DEBUG_MARK)] = self.look(self.run, step)
+        return self.save_again(step, patched, stride=1)
 
     def convert(self, dice, patched):
         """Convert the newest steps, each by a job of its own, in place or into a new run."""
@@ -408,6 +427,7 @@ def _one_start(lane, number, report, dice, patched, counts):
     has_lost_a_seal = not all(seal_in(locate(each)) for each in heads)
     pointed_at = [lane.saved.get((folder.name, step)) for folder, step in lane.heads()]
     with_nan = lane.steps_with_nan()
+    sealed = lane.sealed() if has_lost_a_seal else []
     with ExitStack() as stack:
         places = [lane.run] * 2
         if happens["stale caches"]:
@@ -423,6 +443,12 @@ def _one_start(lane, number, report, dice, patched, counts):
     counts["most spared"] = max(counts["most spared"], lane.count_spared())
     if loaded == "fork" and has_lost_a_seal:
         counts["stopped for a fork"] += 1
+        return False
+    is_abandoned = isinstance(loaded, Saved) and lane.is_abandoned(loaded, pointed_at)
+    if is_abandoned and sealed and lane.is_on_one_line(loaded, sealed):
+        counts["missed a fork"] += 1  # The seal that was lost held the only sign of it.
+        print(f"start {number}: {loaded} is on one line with {sealed}", file=sys.stderr)
+        lane.parents[number] = loaded
         return False
     harm, amount = _harm_done(lane, loaded, whole, pointed_at)
     lane.parents[number] = loaded if isinstance(loaded, Saved) else None
