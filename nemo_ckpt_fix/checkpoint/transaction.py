@@ -92,6 +92,12 @@ def writing_to(folder: StoragePath) -> "Transaction | None":
     return found if is_there else None
 
 
+def in_flight(destination: StoragePath) -> list["Transaction"]:
+    """List this process's saves to that place that have not ended."""
+    begun = list(_begun.values())
+    return [each for each in begun if each.destination == destination and TRANSITIONS[each.state]]
+
+
 class Transaction:
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -152,11 +158,7 @@ class Transaction:
 
     def others(self) -> list["Transaction"]:
         """List this process's other saves to the same place that have not ended."""
-        return [
-            each
-            for each in list(_begun.values())
-            if each is not self and each.destination == self.destination and TRANSITIONS[each.state]
-        ]
+        return [each for each in in_flight(self.destination) if each is not self]
 
     def stages_in_flight(self) -> list[str]:
         """List the stages of those saves, on the leader."""

@@ -28,7 +28,7 @@ class Retention:
         self._is_damaged, self._leave = is_damaged, leave
         self._line = choose.line_of(frameworks.candidates(run))
         self._ahead = iter(self._line)
-        self._next = next(self._ahead, None)
+        self._newest = self._next = next(self._ahead, None)
         self._looked_at = 0
         #: The numbers of the newest whole steps, and of the newest with and without NaN.
         self._whole: list[int] = []
@@ -36,7 +36,7 @@ class Retention:
 
     def needs(self, step: Step) -> bool:
         # Even a damaged step has to stay while a tracker names it: an absent step is no proof.
-        if any(each.pointer and each.pointer.step == step.number for each in self.trackers):
+        if self._is_named(step):
             return True
         while self._is_ahead_of(step) and not self._has_enough():
             self._look_at_next()
@@ -44,6 +44,16 @@ class Retention:
             # Of a format that we do not know, no step would ever count as whole.
             return step.path.is_dir() and judge.examine(step, Depth.SMALL_FILES).has_weights
         return self._clean <= step.number and self._is_needed_for_nan(step)
+
+    def has_gone_back_from(self, step: Step) -> bool:
+        """Say whether it lies past the pointer, whose seal proves that the run has abandoned it."""
+        newest = self._newest
+        if newest is None or step.number <= newest.number or self._is_named(step):
+            return False
+        return self._line.is_fork(newest, step) and self._line.is_later(newest, step)
+
+    def _is_named(self, step: Step) -> bool:
+        return any(each.pointer and each.pointer.step == step.number for each in self.trackers)
 
     def _is_needed_for_nan(self, step: Step) -> bool:
         """Say whether this may be the last good step, or is the latest sign that NaN has come."""

@@ -8,9 +8,9 @@ import time
 import pytest
 import torch
 
-from rig import damage, faults, run, values
+from rig import damage, faults, mcore, run, values
 from rig.mcore import on_stock
-from rig.training import Job, checkpointing, load, step_folder, steps_in, train
+from rig.training import Job, checkpointing, load, move_back, step_folder, steps_in, train
 
 RETAIN = "--save-retain-interval", 1000
 
@@ -74,6 +74,33 @@ def test_a_step_that_was_saved_anew_is_not_the_one_that_was_spared(tmp_path):
     train(tmp_path, 30, resuming=True)
     assert steps_in(tmp_path) == [10, 20, 30] and not list(tmp_path.glob(".nemo*"))
     assert load(tmp_path, "--ckpt-step", 10) == [10, 10]
+
+
+@pytest.mark.parametrize("is_saving_over_it", [False, True])
+def test_steps_that_the_run_has_gone_back_from_do_not_pile_up(tmp_path, is_saving_over_it):
+    def go_back(_):
+        mcore.fork_the_manager()
+        job = Job(tmp_path, *["--async-save", "--use-persistent-ckpt-worker"] * is_saving_over_it)
+        job.load()
+        job.save(15)
+        job.finalize()
+        # It keeps the highest, and so asks to delete all the others.
+        checkpointing.cleanup_old_non_persistent_checkpoint(tmp_path)
+        for step in (17, 30)[: 1 + is_saving_over_it]:
+            job.save(step)
+        job.finalize()
+
+    def remove(_):
+        checkpointing.cleanup_old_non_persistent_checkpoint(tmp_path)
+
+    train(tmp_path, 10, 20, 30, 40)
+    move_back(tmp_path, 10)
+    run(go_back)
+    expected = [17, 30, 40] if is_saving_over_it else [17, 40]
+    assert [step for step in steps_in(tmp_path) if step > 15] == expected
+    assert load(tmp_path) == [expected[-2]] * 2
+    values(on_stock(remove, hang_after=20))
+    assert steps_in(tmp_path) == [40]
 
 
 def test_a_deletion_that_was_killed_is_finished(tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 import wrapt
 
 from ...checkpoint.fallback import known_damage
+from ...checkpoint.transaction import in_flight
 from ...log import logger, warn_once
 from ...patching import gates
 from ...runs import frameworks, spared, trackers
@@ -51,13 +52,16 @@ class _CleanUp:
         Not so the pointer's step, if the framework will ask again and delete it on its own thread.
         """
         pointer = trackers.pointer(trackers.read(self._run))
-        is_old = pointer is not None and step.number < pointer.step
-        return step.framework == frameworks.MEGATRON and (is_old or not self._leave)
+        is_named = pointer is not None and step.number == pointer.step
+        return step.framework == frameworks.MEGATRON and not (is_named and self._leave)
 
     def delete_spared(self) -> None:
         with self._lock:
             for step, leave in spared.in_run(self._run):
-                if not Retention(self._run, known_damage, leave).needs(step):
+                retention = Retention(self._run, known_damage, leave)
+                # Not on the framework's own thread, where a save over it could begin meanwhile.
+                is_abandoned = retention.has_gone_back_from(step) and not in_flight(step.path)
+                if is_abandoned or not retention.needs(step):
                     spared.delete(step)
                     logger.info("deleted %r, which no restart needs any more", str(step.path))
 
