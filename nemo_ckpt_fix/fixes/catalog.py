@@ -241,7 +241,7 @@ def is_chosen(fix: str) -> bool:
 
 
 def is_applied(fix: str) -> bool:
-    return ENGINE.status()[fix].state == "applied"
+    return ENGINE.is_applied(fix)
 
 
 def chosen(settings: Settings) -> frozenset[str]:

@@ -80,6 +80,10 @@ class Engine:
         self._forget_replaced()
         return {patch.fix: self._status(patch.fix) for patch in self._patches}
 
+    def is_applied(self, fix: str) -> bool:
+        self._forget_replaced()
+        return self._status(fix).state == "applied"
+
     def is_chosen(self, fix: str) -> bool:
         return fix in self._chosen
 
