@@ -83,7 +83,7 @@ def save(sharded, path, mode="sync", **options):
     queue = new_queue(mode)
     queue.schedule_async_request(request(sharded, path, mode, **options))
     try:
-        queue.maybe_finalize_async_calls(blocking=True)
+        assert queue.maybe_finalize_async_calls(blocking=True), "the save was given up"
     finally:
         queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
 

@@ -74,7 +74,8 @@ def save(values, path, mode="sync", **options):
         queue = nvrx_core.AsyncCallsQueue(persistent=False)
         queue.schedule_async_request(request(values, path, **options))
         try:
-            return queue.maybe_finalize_async_calls(blocking=True)
+            assert queue.maybe_finalize_async_calls(blocking=True), "the save was given up"
+            return None
         finally:
             queue.async_calls.clear()  # Or nvrx would finalize them whenever it is collected.
     if "storage_writer" not in options:
