@@ -35,7 +35,7 @@ def go_on(folder, *steps, nan=(), unsearched=()):
 
 def test_a_clock_that_is_ahead_does_not_stop_it(tmp_path):
     def ahead(folder):
-        def on_rank(rank):
+        def on_rank(_):
             sync = os.fsync
 
             def stamp(descriptor):
@@ -43,15 +43,19 @@ def test_a_clock_that_is_ahead_does_not_stop_it(tmp_path):
                     os.utime(descriptor, (time.time() + 5,) * 2)
                 sync(descriptor)
 
+            job = Job(folder, *RETAIN)
+            job.save(1000)
             os.fsync = stamp
-            go_on(folder, 10, 20, 30, 40)(rank)
+            for step in (1010, 1020, 1030):
+                job.save(step)
+                job.wait_for_deletions()
 
         return on_rank
 
     values(on_stock(ahead(tmp_path / "stock"), hang_after=20))
     run(ahead(tmp_path / "ours"))
-    assert steps_in(tmp_path / "ours") == steps_in(tmp_path / "stock") == [40]
-    assert load(tmp_path / "ours") == [40, 40]
+    assert steps_in(tmp_path / "ours") == steps_in(tmp_path / "stock") == [1000, 1030]
+    assert load(tmp_path / "ours") == [1030, 1030]
 
 
 @pytest.mark.parametrize("reason", ["nan", "unsearched"])
@@ -143,6 +147,8 @@ def test_what_a_fallback_has_proved_counts_in_a_later_job(tmp_path):
 
     train(tmp_path, 10, 20)
     damage.zero(step_folder(tmp_path, 20), "b")
+    for file in step_folder(tmp_path, 20).iterdir():  # Storage that rots leaves no time stamp.
+        os.utime(file, (1e9, 1e9))
     assert load(tmp_path) == [10, 10]
     run(name_10_and_clean_up)
     assert steps_in(tmp_path) == [10, 20] and load(tmp_path) == [10, 10]
