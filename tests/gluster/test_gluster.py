@@ -164,7 +164,8 @@ def train(paths, *steps, flags=()):
 def test_a_fallback(views, harm):
     paths = views("run")
     run(train(paths, 10, 20))
-    harm(step_folder(paths[0], 20))
+    # Through the client that has written the file, which may otherwise go on reading its cache.
+    harm(step_folder(paths[1], 20))
     settle()
     assert [10, 10] != [each.value for each in on_stock(train(paths), hang_after=5)] != [20, 20]
     assert answers(paths[1]) == [str(step_folder(paths[1], 10))] * 2

@@ -43,8 +43,9 @@ import ray
 @ray.remote(num_cpus=0)
 class Worker:
     def train(self, rank, folder):
-        loaded = "nemo_ckpt_fix" in sys.modules
         import torch.distributed as dist
+        import torch.distributed.checkpoint
+        loaded = "nemo_ckpt_fix" in sys.modules
         from platforms.job import train
 
         dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=2)
