@@ -182,7 +182,12 @@ class Call:
         return f"{self.log.id}/{self.name}"
 
     def leave_to_stock(self) -> None:
-        """Note that it makes no rounds, so that later calls need not wait for it on its group."""
+        """Note that it makes no rounds, so that our later calls need not wait for it on its group.
+
+        Other calls that are left to stock have to: they share the group's own collectives with it.
+        """
+        if self.turn.group is not None:
+            self.turn.resources.add(("collectives", id(self.turn.group)))
         self.is_settled, self.turn.group = True, None
 
     def end(self) -> None:

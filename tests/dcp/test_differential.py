@@ -5,6 +5,7 @@ import inspect
 import os
 import pickle
 import random
+import re
 import signal
 from collections import Counter
 
@@ -78,7 +79,9 @@ def describe(each):
         return {key: describe(inner) for key, inner in each.items()}
     if isinstance(each, dcp.Metadata):
         records = len(each.storage_data or ())
-        return sorted(each.state_dict_metadata), each.planner_data, records, plain.files_in(each)
+        # Which of a rank's files holds a record is the writer's choice. A tag would still show.
+        files = {re.sub(r"\d\.distcp$", "", name) for name in plain.files_in(each)}
+        return sorted(each.state_dict_metadata), each.planner_data, records, files
     return each
 
 
@@ -232,8 +235,9 @@ class Program:
 
 
 def is_alike(theirs, ours):
-    if theirs and ours and theirs[0] == "listed":  # We delete stale data files, and stock does not.
-        return ours[1] == theirs[1] and ours[2] <= theirs[2]
+    if theirs and ours and theirs[0] == "listed":
+        # We delete stale data files, and may put a record into one that stock leaves empty.
+        return theirs[1] <= ours[1] | ours[2] <= theirs[1] | theirs[2]
     return ours == theirs
 
 

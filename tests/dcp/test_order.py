@@ -12,6 +12,7 @@ import nemo_ckpt_fix
 from nemo_ckpt_fix.storage.verify import verify
 from rig import faults, interrupts, launch, plain, run, values
 from rig.plain import has_stagers, loaded_step, on_stock, raised_by, reload, save, state
+from rig.plain_options import PlainWriter
 
 
 class SlowStager:
@@ -37,7 +38,7 @@ def begin(step, path, delay, error=None, **options):
 
 
 @has_stagers
-@pytest.mark.parametrize("shared", ["nothing", "the writer", "the planner"])
+@pytest.mark.parametrize("shared", ["nothing", "the writer", "the planner", "only the group"])
 def test_two_saves_whose_threads_start_in_another_order_on_each_rank(tmp_path, shared):
     def both(rank, parent):
         options = {
@@ -46,10 +47,11 @@ def test_two_saves_whose_threads_start_in_another_order_on_each_rank(tmp_path, s
         }.get(shared, {})
         for name in ("model", "average"):
             save(state(7), parent / name)
-        futures = [
-            begin(1, parent / "model", 0.6 * rank, **options),
-            begin(2, parent / "average", 0.6 * (1 - rank), **options),
-        ]
+        futures = []
+        for step, name, delay in [(1, "model", rank), (2, "average", 1 - rank)]:
+            if shared == "only the group":  # A subclass, so stock runs them, with its collectives.
+                options["storage_writer"] = PlainWriter(parent / name)
+            futures.append(begin(step, parent / name, 0.6 * delay, **options))
         return [bool(each.result()) for each in futures]
 
     def found(parent):
@@ -137,13 +139,17 @@ def test_a_tensor_with_a_gap_is_saved_as_on_stock_but_not_sealed(tmp_path, mode)
         dcp.load(back := {"w0": torch.zeros(1200, 8)}, checkpoint_id=path)
         return back["w0"].sum().item()
 
+    if mode == "sync":
+        stock = on_stock(lambda rank: save_a_half(rank, tmp_path / "stock"))
+        if "Failed to validate global plan" in str(stock[0].value):
+            pytest.skip("this release of torch refuses a gap itself")
+        values(stock)
     outcomes = launch(lambda rank: save_a_half(rank, tmp_path / "patched"))
     assert values(outcomes) and "not sealed: no rank has saved a part of 'w0'" in outcomes[0].log
     assert verify(tmp_path / "patched").seal is None
     half = torch.arange(4800.0).sum().item()
     assert run(lambda _: load(tmp_path / "patched"), world=1, patched=False) == [half]
     if mode == "sync":
-        values(on_stock(lambda rank: save_a_half(rank, tmp_path / "stock")))
         assert run(lambda _: load(tmp_path / "stock"), world=1, patched=False) == [half]
 
 

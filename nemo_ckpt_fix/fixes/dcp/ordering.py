@@ -90,7 +90,7 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
 
     def run(call: Call) -> Any:
         _note_shared_objects(call, kwargs)
-        _wait(call)
+        wait_for_turn(call)
         return wrapped(*args, **kwargs | {"planner": _Carrier(planner, call)})
 
     if type(planner) is _Carrier and planner._self_call.turn.in_background:
@@ -106,7 +106,7 @@ def _run_in_background(call: Call, upstream: Callable[[], T]) -> T:
         if not call.turn.claim():
             raise combine("async_save was interrupted before it returned")
     with Finally(call.end):
-        _wait(call)
+        wait_for_turn(call)
         with as_torch_raises():
             # torch would take this rank for the whole job, and save its share as if it were all.
             if call.turn.group is not None and not dist.is_initialized():
@@ -115,7 +115,7 @@ def _run_in_background(call: Call, upstream: Callable[[], T]) -> T:
         return upstream()
 
 
-def _wait(call: Call) -> None:
+def wait_for_turn(call: Call) -> None:
     with as_torch_raises():
         call.turn.wait("waiting for an earlier save")
 
