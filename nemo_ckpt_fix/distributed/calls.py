@@ -182,12 +182,8 @@ class Call:
         return f"{self.log.id}/{self.name}"
 
     def leave_to_stock(self) -> None:
-        """Note that it makes no rounds, so that our later calls need not wait for it on its group.
-
-        Other calls that are left to stock have to: they share the group's own collectives with it.
-        """
-        if self.turn.group is not None:
-            self.turn.resources.add(("collectives", id(self.turn.group)))
+        """Note that it makes no rounds, but may use its group's own collectives."""
+        self.turn.stock_group = self.turn.group
         self.is_settled, self.turn.group = True, None
 
     def end(self) -> None:
@@ -197,7 +193,8 @@ class Call:
             connect.leave_note(self.turn.group, self.note)
         self.is_settled = True
         # The log remembers its calls, and must not keep a destroyed group alive.
-        self._group = self.turn.group = self.turn.saves_on = self.turn.channel = None
+        self._group = self.turn.channel = None
+        self.turn.group = self.turn.saves_on = self.turn.stock_group = None
 
 
 def numbered(group: Any, subject: Subject, run: Callable[[Call], T]) -> T:

@@ -36,6 +36,8 @@ class Turn:
         self.in_background = in_background
         #: The group that a background save needs until it has ended, whoever makes its rounds.
         self.saves_on: dist.ProcessGroup | None = None
+        #: The group on which stock makes this call's collectives. A save's would mix with them.
+        self.stock_group: dist.ProcessGroup | None = None
         #: What it cannot share with a save in the background.
         self.resources: set[Hashable] = set()
         self._runner = {} if in_background else {"thread": threading.get_ident()}
@@ -87,6 +89,8 @@ class Turn:
 
     def _follows(self, earlier: "Turn") -> bool:
         if self.group is not None and self.group is earlier.group:
+            return True
+        if self.stock_group is not None and self.stock_group is earlier.saves_on:
             return True
         return earlier.in_background and not self.resources.isdisjoint(earlier.resources)
 

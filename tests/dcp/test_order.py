@@ -1,6 +1,7 @@
 """Several of torch's saves in flight, and what comes after them: loads, interrupts, the end."""
 
 import threading
+import time
 from concurrent.futures import Future
 
 import pytest
@@ -12,7 +13,7 @@ import nemo_ckpt_fix
 from nemo_ckpt_fix.storage.verify import verify
 from rig import faults, interrupts, launch, plain, run, values
 from rig.plain import has_stagers, loaded_step, on_stock, raised_by, reload, save, state
-from rig.plain_options import PlainWriter
+from rig.plain_options import PlainWriter, ReversingReader
 
 
 class SlowStager:
@@ -119,6 +120,21 @@ def test_a_load_waits_for_an_earlier_save(tmp_path, reader):
 
     assert values(on_stock(lambda _: load_at_once(tmp_path / "stock"))) == [(1, True)] * 2
     assert run(lambda _: load_at_once(tmp_path / "patched")) == [(2, True)] * 2
+
+
+@has_stagers
+def test_a_load_that_stock_runs_waits_for_a_save_on_its_group(tmp_path):
+    def load_at_once(rank, parent):
+        old, new = parent / "old", parent / "new"
+        save(state(1), old)
+        future = begin(2, new, 0.5 * (1 - rank), storage_writer=PlainWriter(new))
+        time.sleep(0.2)
+        return loaded_step(old, storage_reader=ReversingReader(old)), bool(future.result())
+
+    stock = on_stock(lambda rank: load_at_once(rank, tmp_path / "stock"), deadline=3)
+    assert [each.value for each in stock] != [(1, True)] * 2
+    assert run(lambda rank: load_at_once(rank, tmp_path / "patched")) == [(1, True)] * 2
+    assert reload(tmp_path / "patched/new") == 2
 
 
 @pytest.mark.parametrize("mode", ["sync", *["nvrx"] * plain.HAS_NVRX])

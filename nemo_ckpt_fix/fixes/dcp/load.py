@@ -18,7 +18,7 @@ from ...checkpoint.load import Load, current
 from ...dcp.common import folder_of, plan_and_planner
 from ...dcp.reader import NotingProgress, reading_ranges
 from ...distributed.attempt import Attempt
-from ...distributed.calls import ALONE, numbered
+from ...distributed.calls import ALONE, Call, numbered, shared_group
 from ...errors import DamagedCheckpointError
 from ...patching import gates
 from ...progress import STORAGE
@@ -59,7 +59,7 @@ def load_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     with as_torch_raises():
         if owner is Owner.US:
             return _take_over(bound.arguments, upstream)
-        return _leave_to_stock(bound.arguments["storage_reader"], upstream)
+        return _leave_to_stock(bound.arguments, upstream)
 
 
 def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
@@ -80,10 +80,16 @@ def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
         return load.run(once, ALONE if given["no_dist"] else given["process_group"])
 
 
-def _leave_to_stock(reader: Any, upstream: Callable[[], T]) -> T:
-    """Run a load as it is, after the job's earlier saves there, and check what it has read."""
+def _leave_to_stock(given: dict[str, Any], upstream: Callable[[], T]) -> T:
+    """Run a load as it is, after the job's earlier saves, and check what it has read."""
+    reader = given["storage_reader"]
     path = getattr(reader, "__dict__", {}).get("path")
-    numbered(ALONE, lambda: (path, None), lambda call: call.turn.wait(f"loading {str(path)!r}"))
+
+    def wait_for_saves(call: Call) -> None:
+        call.turn.stock_group = None if given["no_dist"] else shared_group(given["process_group"])
+        call.turn.wait(f"loading {str(path)!r}")
+
+    numbered(ALONE, lambda: (path, None), wait_for_saves)
     is_on_a_disk = isinstance(reader, FileSystemReader) and type(reader.fs) is FileSystem
     if not is_on_a_disk or current():
         return upstream()
