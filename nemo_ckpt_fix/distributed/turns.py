@@ -36,7 +36,8 @@ class Turn:
         self.in_background = in_background
         #: The group that a background save needs until it has ended, whoever makes its rounds.
         self.saves_on: dist.ProcessGroup | None = None
-        #: The group on which stock makes this call's collectives. A save's would mix with them.
+        #: If stock runs this call, the group whose collectives it uses. It has to wait for the
+        #: background saves on that group, which may be using the same collectives.
         self.stock_group: dist.ProcessGroup | None = None
         #: What it cannot share with a save in the background.
         self.resources: set[Hashable] = set()

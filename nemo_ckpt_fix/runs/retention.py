@@ -46,7 +46,10 @@ class Retention:
         return self._clean <= step.number and self._is_needed_for_nan(step)
 
     def has_gone_back_from(self, step: Step) -> bool:
-        """Say whether it lies past the pointer, whose seal proves that the run has abandoned it."""
+        """Say whether the run has abandoned a step that is higher than its pointer.
+
+        The proof is the seal of the step that the pointer names.
+        """
         newest = self._newest
         if newest is None or step.number <= newest.number or self._is_named(step):
             return False

@@ -116,6 +116,7 @@ def _run_in_background(call: Call, upstream: Callable[[], T]) -> T:
 
 
 def wait_for_turn(call: Call) -> None:
+    """Wait until no earlier call of this process is in the way of this save."""
     with as_torch_raises():
         call.turn.wait("waiting for an earlier save")
 

@@ -69,6 +69,7 @@ def save_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any
     owner = known.owner_of(bound)
     if call and owner is not Owner.US:
         call.leave_to_stock()
+        # It has waited once already, but not for the earlier saves that stock is running.
         ordering.wait_for_turn(call)
     if owner is Owner.US:
         group = ALONE if given["no_dist"] else given["process_group"]

@@ -59,7 +59,8 @@ class _CleanUp:
         with self._lock:
             for step, leave in spared.in_run(self._run):
                 retention = Retention(self._run, known_damage, leave)
-                # Not on the framework's own thread, where a save over it could begin meanwhile.
+                # An abandoned step is deleted only here, and not in spares(). That runs on the
+                # framework's own thread, where this job could begin to save over it meanwhile.
                 is_abandoned = retention.has_gone_back_from(step) and not in_flight(step.path)
                 if is_abandoned or not retention.needs(step):
                     spared.delete(step)
