@@ -23,13 +23,13 @@ test: $(TOOLS)
 	$(STACKS) ci -- $(ARGS)
 
 unit: $(TOOLS)
-	$(PY) -m pytest -q tests/unit --ignore tests/unit/test_interleavings.py $(ARGS)
+	$(PY) -m pytest -q tests/with_torch/modules --ignore tests/with_torch/modules/test_interleavings.py $(ARGS)
 
 explore: $(TOOLS)
-	EXPLORE_ALL=1 $(PY) -m pytest -q -s tests/unit/test_interleavings.py $(ARGS)
+	EXPLORE_ALL=1 $(PY) -m pytest -q -s tests/with_torch/modules/test_interleavings.py $(ARGS)
 
 differential: $(TOOLS)
-	DIFFERENTIAL_PROGRAMS=$(PROGRAMS) $(STACKS) 0.11 0.21 -- tests/mcore/test_differential.py tests/dcp/test_differential.py -s $(ARGS)
+	DIFFERENTIAL_PROGRAMS=$(PROGRAMS) $(STACKS) 0.11 0.21 -- tests/with_megatron/each_release/test_differential.py tests/with_torch/dcp/test_differential.py -s $(ARGS)
 
 lint: $(TOOLS)
 	$(PY) -m ruff check .

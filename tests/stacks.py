@@ -72,6 +72,7 @@ BASES = {
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
 }
+EACH_RELEASE, ONE_RELEASE = "tests/with_megatron/each_release", "tests/with_megatron/one_release"
 
 
 @dataclass(frozen=True)
@@ -79,24 +80,27 @@ class Stack:
     mcore: str
     base: str | None = None  # None: the environment that runs this script
     extra: tuple[str, ...] = ()
-    tests: str = "tests/mcore"
+    tests: str = EACH_RELEASE
     #: From conda-forge.
     programs: tuple[str, ...] = ()
 
 
 def nemo(release, mcore, base="nemo"):
-    return Stack(mcore, base, (f"nemo_toolkit=={release}",), "tests/real_nemo")
+    return Stack(mcore, base, (f"nemo_toolkit=={release}",), "tests/with_nemo")
 
 
 NVRX_6, NVRX_7 = "nvidia-resiliency-ext==0.6.0", "nvidia-resiliency-ext==0.7.1"
 BRIDGE = "megatron-bridge==0.8.0", "nvidia-modelopt==0.49.0"
 TITAN = "torchtitan==0.4.0", "spmd_types", "attn-gym", "torch_remat", "torch_checkpointing"
 WRAPT_14, WRAPT_17 = "wrapt==1.14.1", "wrapt==1.17.3"
-PRODUCT = "tests/unit tests/adam tests/product"
-WITH_UNIT = "tests/unit tests/dcp tests/mcore tests/product/test_deadlines.py"
+MODULES, DCP, APEX = "tests/with_torch/modules", "tests/with_torch/dcp", "tests/with_apex"
+PRODUCT = f"{MODULES} {APEX} {ONE_RELEASE}"
+WITH_UNIT = f"{MODULES} {DCP} {EACH_RELEASE} {ONE_RELEASE}/test_deadlines.py"
 #: What differs most between releases. CI has time for the whole suite on only one.
 OLDER = "async destinations mpi no_process"
-NEWER = "clean_up forks formats future history local nan seal third_party values"
+NEWER = (
+    "clean_up forks formats future history local nan seal stored third_party uneven_shards values"
+)
 SHORT = {
     "0.8": OLDER,
     "0.11": f"{OLDER} shutdown third_party",
@@ -107,14 +111,14 @@ STACKS = {
     "0.11": Stack("0.11"),
     "0.16": Stack("0.16"),
     "0.16-product": Stack("0.16", tests=PRODUCT),
-    "0.19": Stack("0.19", extra=(NVRX_6,), tests="tests/dcp tests/mcore"),
+    "0.19": Stack("0.19", extra=(NVRX_6,), tests=f"{DCP} {EACH_RELEASE}"),
     "0.21": Stack("0.21", extra=(NVRX_7,)),
-    "0.21-dcp": Stack("0.21", extra=(NVRX_7,), tests="tests/dcp"),
+    "0.21-dcp": Stack("0.21", extra=(NVRX_7,), tests=DCP),
     "0.7-py3.10": Stack("0.7", "torch2.3", (WRAPT_17,)),
-    "0.8-py3.10": Stack("0.8", "torch2.3", (WRAPT_14,), f"{WITH_UNIT} tests/adam"),
+    "0.8-py3.10": Stack("0.8", "torch2.3", (WRAPT_14,), f"{WITH_UNIT} {APEX}"),
     "0.9-py3.10": Stack("0.9", "torch2.3"),
     "0.10-py3.10": Stack("0.10", "torch2.3", (WRAPT_17,)),
-    "0.11-py3.12": Stack("0.11", "torch2.6", (WRAPT_17,), f"{WITH_UNIT} tests/adam"),
+    "0.11-py3.12": Stack("0.11", "torch2.6", (WRAPT_17,), f"{WITH_UNIT} {APEX}"),
     "0.12-py3.12": Stack("0.12", "torch2.6"),
     "0.13-py3.12": Stack("0.13", "torch2.6", (WRAPT_17,)),
     "0.14-py3.12": Stack("0.14", "torch2.6"),
@@ -127,24 +131,24 @@ STACKS = {
     "0.21-torch2.14": Stack("0.21", "torch2.14", (NVRX_7,), WITH_UNIT),
     "0.21-torch2.16": Stack("0.21", "torch2.16", (NVRX_7,), WITH_UNIT),
     "0.16-debian": Stack("0.16", "debian", tests=WITH_UNIT),
-    NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), "tests/dcp tests/mcore"),
+    NEWEST: Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), f"{DCP} {EACH_RELEASE}"),
     "newest-product": Stack(NEWEST, NEWEST, ("nvidia-resiliency-ext",), PRODUCT),
-    "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/platforms", ("rclone",)),
-    "gluster": Stack("0.21", extra=(NVRX_7,), tests="tests/gluster"),
-    "s3-0.16": Stack("0.16", "s3", (), "tests/s3", ("seaweedfs",)),
-    "s3-0.21": Stack("0.21", "s3", (NVRX_7,), "tests/s3", ("seaweedfs",)),
-    "bridge": Stack("0.21", "bridge", (NVRX_7, *BRIDGE), "tests/real_bridge"),
-    "swift": Stack("0.16", "tuning", ("ms-swift==4.6.0",), "tests/real_swift"),
-    "verl": Stack("0.16", "tuning", ("verl==0.9.1",), "tests/real_rl"),
-    "titan": Stack("0.21", "titan", TITAN, "tests/real_trainers/test_torchtitan.py"),
-    "trainers": Stack("0.16", "trainers", ("nemo-automodel==0.7.0",), "tests/real_trainers"),
+    "platforms": Stack("0.16", "ray", (NVRX_6,), "tests/with_launchers", ("rclone",)),
+    "gluster": Stack("0.21", extra=(NVRX_7,), tests="tests/with_gluster"),
+    "s3-0.16": Stack("0.16", "s3", (), "tests/with_s3", ("seaweedfs",)),
+    "s3-0.21": Stack("0.21", "s3", (NVRX_7,), "tests/with_s3", ("seaweedfs",)),
+    "bridge": Stack("0.21", "bridge", (NVRX_7, *BRIDGE), "tests/with_bridge"),
+    "swift": Stack("0.16", "tuning", ("ms-swift==4.6.0",), "tests/with_swift"),
+    "verl": Stack("0.16", "tuning", ("verl==0.9.1",), "tests/with_rl"),
+    "titan": Stack("0.21", "titan", TITAN, "tests/with_trainers/test_torchtitan.py"),
+    "trainers": Stack("0.16", "trainers", ("nemo-automodel==0.7.0",), "tests/with_trainers"),
     "nemo2.0": nemo("2.0.0", "0.9"),
     "nemo2.2": nemo("2.2.0", "0.11"),
     "nemo2.7": nemo("2.7.3", "0.15", "nemo2.7"),
 }
 SHORTENED = {
     f"{name}-short": replace(
-        STACKS[name], tests=" ".join(f"tests/mcore/test_{each}.py" for each in files.split())
+        STACKS[name], tests=" ".join(f"{EACH_RELEASE}/test_{each}.py" for each in files.split())
     )
     for name, files in SHORT.items()
 }

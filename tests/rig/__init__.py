@@ -11,13 +11,19 @@ import textwrap
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
+
+from nemo_ckpt_fix import cli
 from nemo_ckpt_fix.testing import shims
 from nemo_ckpt_fix.testing.ranks import Job
 
 ROOT = Path(__file__).resolve().parents[2]
 #: How long a stock rank may outlast its peer before it counts as hung.
 HANG = 1.5
+#: For a rank, which is thrown away afterwards. Unlike an assignment, it fails if a name has moved.
+in_rank = pytest.MonkeyPatch()
 
 
 def launch(function, *, settings=None, env=None, **options):
@@ -99,16 +105,24 @@ def command(*arguments, path=None, **variables):
     )  # fmt: skip
 
 
-def answers(run):
+def _ask(*arguments):
+    """What a command prints as JSON."""
+    with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()):
+        cli.main([*map(str, arguments), "--json"])
+    return json.loads(printed.getvalue())
+
+
+def answers(run, *flags):
     """Where `resume` and `verify` say that a run would resume from."""
-    from nemo_ckpt_fix import cli
+    resume, verify = _ask("resume", run, *flags), _ask("verify", run, *flags)
+    return [resume["path"], verify["paths"][0]["resume_from"]]
 
-    def ask(name):
-        with redirect_stdout(io.StringIO()) as printed, redirect_stderr(io.StringIO()):
-            cli.main([name, "--json", str(run)])
-        return json.loads(printed.getvalue())
 
-    return [ask("resume")["path"], ask("verify")["paths"][0]["resume_from"]]
+def verify(checkpoint):
+    """What `verify` says of one checkpoint."""
+    found = _ask("verify", checkpoint)["paths"][0]["checkpoints"]
+    (own,) = [each for each in found if each["path"] == str(checkpoint)]
+    return SimpleNamespace(**own)
 
 
 def unknown_apex(folder):

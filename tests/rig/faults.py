@@ -13,6 +13,7 @@ import time
 import torch.distributed as dist
 
 from nemo_ckpt_fix.distributed.attempt import Attempt, current
+from rig import in_rank
 
 _AUDITED = {
     "os.rename": "rename",
@@ -79,7 +80,7 @@ def on_collectives(handler):
 
     for name in _COLLECTIVES:
         setattr(dist, name, before_collective(name, getattr(dist, name)))
-    Attempt.round = before_round
+    in_rank.setattr(Attempt, "round", before_round)
 
 
 class Counter:

@@ -14,7 +14,7 @@ import pytest
 from rig import ROOT, clean_environment, inherited_path, run
 from rig.faults import wait_for
 
-JOB = ROOT / "tests/platforms/job.py"
+JOB = ROOT / "tests/with_launchers/job.py"
 _PORTS = iter(random.SystemRandom().sample(range(10_000, 30_000), 10_000))
 
 

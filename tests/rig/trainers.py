@@ -14,7 +14,7 @@ from rig import ROOT
 from rig.faults import wait_for
 from rig.processes import Process, free_port, job_variables
 
-JOBS = ROOT / "tests/real_trainers/jobs"
+JOBS = ROOT / "tests/with_trainers/jobs"
 _OFFLINE = {"HF_HUB_OFFLINE": 1, "HF_HUB_DISABLE_TELEMETRY": 1, "WANDB_MODE": "disabled"}
 
 

@@ -1,6 +1,6 @@
 """Stands in for Apex on the CPU: its layout of state, and a plain gather. It does not optimize.
 
-tests/adam runs the same tests on real Apex where there is a GPU.
+tests/with_apex runs the same tests on real Apex where there is a GPU.
 """
 
 from dataclasses import dataclass
