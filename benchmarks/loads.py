@@ -22,10 +22,10 @@ import torch
 import torch.distributed as dist
 from measure import DEVICE, medians, scratch, sharded, timed
 
-from nemo_ckpt_fix.format import crc
+from nemo_ckpt_fix.demo import shims
+from nemo_ckpt_fix.demo.ranks import Ranks
+from nemo_ckpt_fix.format import records
 from nemo_ckpt_fix.storage.verify import verify
-from nemo_ckpt_fix.testing import shims
-from nemo_ckpt_fix.testing.ranks import Job
 from nemo_ckpt_fix.transfer import buffers
 
 dc = shims.import_megatron()
@@ -97,7 +97,7 @@ PEERS = {
 }  # fmt: skip
 #: These read our files, and fill no tensor.
 READERS = {
-    "raw reads": by_raw_reads, "raw reads with CRC": partial(by_raw_reads, check=crc.crc32),
+    "raw reads": by_raw_reads, "raw reads with CRC": partial(by_raw_reads, check=records.crc32),
     "verify": by_verify,
 }  # fmt: skip
 
@@ -136,7 +136,7 @@ def time_once(name, folder, shape, into, sums):
 
 def contend(name, folder, shape, scale, options, rank):
     if name == WITHOUT_FAST:
-        crc.crc32 = zlib.crc32
+        records.crc32 = zlib.crc32
     into, found = measure.tensors(shape, scale), {}
     once = partial(time_once, name, folder, shape, into, sum_each(into))
     with measure.memory_peaks(found, "load"):
@@ -172,9 +172,8 @@ def on_four_ranks(folder, shape, options, rank):
 
 
 def on_ranks(function, *arguments, patched=True, world=1):
-    outcome = Job(world, patched, measure.BACKEND, deadline=900).run(partial(function, *arguments))[
-        0
-    ]
+    ranks = Ranks(world, patched, measure.BACKEND, deadline=900)
+    outcome, *_ = ranks.run(partial(function, *arguments))
     assert outcome.kind == "returned", f"{arguments}: {outcome}\n{outcome.log}"
     return outcome.value
 
@@ -197,7 +196,7 @@ def from_memory(options):
         with scratch(options["tmpfs"]) as folder:
             own = peers if shape != "stacked" else []
             size = on_ranks(write, folder, shape, scale, own)
-            ours = ["patched", *[WITHOUT_FAST] * (crc.LIBRARY != "zlib")]
+            ours = ["patched", *[WITHOUT_FAST] * (records.CRC_LIBRARY != "zlib")]
             for name in (*ours, "stock", *own, "raw reads", "raw reads with CRC"):
                 arguments = name, folder, shape, scale, options
                 found[name] = size | on_ranks(contend, *arguments, patched=name in ours)

@@ -9,7 +9,7 @@ from loads import on_ranks
 from measure import medians, sharded, timed
 
 from nemo_ckpt_fix.checkpoint import nan
-from nemo_ckpt_fix.checkpoint.calls import collector_paused
+from nemo_ckpt_fix.undo import collector_paused
 
 
 def contend(shape, options, rank):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.testing.ranks import Job
+from nemo_ckpt_fix.demo.ranks import Ranks
 from rig import adam as rig
 
 
@@ -72,6 +72,6 @@ if __name__ == "__main__":
             "apex, two ranks, 1 thread": (2, partial(gather, "stored", 1, scale)),
         }
     for name, (world, function) in runs.items():
-        outcomes = Job(world, backend=measure.BACKEND, deadline=600, hang_after=30).run(function)
+        outcomes = Ranks(world, backend=measure.BACKEND, deadline=600, hang_after=30).run(function)
         assert all(each.kind == "returned" for each in outcomes), [each.log for each in outcomes]
         print("RESULT", json.dumps({name: outcomes[0].value}), flush=True)

@@ -5,8 +5,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from nemo_ckpt_fix.checkpoint import local_save, nan, save
-from nemo_ckpt_fix.dcp import writer
+from nemo_ckpt_fix.checkpoint import local_save, nan, save, writer
 from nemo_ckpt_fix.fixes.megatron import calls
 from nemo_ckpt_fix.transfer.reader import Reader
 from nemo_ckpt_fix.transfer.writer import WriteJob

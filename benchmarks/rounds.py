@@ -9,16 +9,16 @@ from functools import partial
 
 import torch.distributed as dist
 
+from nemo_ckpt_fix.demo import shims
+from nemo_ckpt_fix.demo.ranks import Ranks
 from nemo_ckpt_fix.distributed import connect
-from nemo_ckpt_fix.testing import shims
-from nemo_ckpt_fix.testing.ranks import Job
 
 dc = shims.import_megatron()
 UPSTREAMS = ("barrier", "drafted", "all_reduce", "broadcast", "gather", "all_gather", "scatter")
 
 
 def count(folder, rank):
-    from nemo_ckpt_fix.testing import model
+    from nemo_ckpt_fix.demo import model
 
     shims.without_gpu()
     dist.barrier()
@@ -47,7 +47,7 @@ def count(folder, rank):
 if __name__ == "__main__":
     for world in (2, 4, 8, 16):
         with tempfile.TemporaryDirectory() as folder:
-            outcomes = Job(world).run(partial(count, folder))
+            outcomes = Ranks(world).run(partial(count, folder))
         assert all(each.kind == "returned" for each in outcomes), [each.log for each in outcomes]
         most = {key: max(each.value[key] for each in outcomes) for key in outcomes[0].value}
         print("RESULT", json.dumps({f"{world} ranks": most}), flush=True)

@@ -18,10 +18,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from measure import medians, scratch, sharded, timed
 
-from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.demo import shims
+from nemo_ckpt_fix.demo.ranks import Ranks
+from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.storage.verify import check_sizes
-from nemo_ckpt_fix.testing import shims
-from nemo_ckpt_fix.testing.ranks import Job
 from nemo_ckpt_fix.transfer import buffers, segments
 
 dc = shims.import_megatron()
@@ -170,11 +170,11 @@ def contend(name, options, rank):
 
 if __name__ == "__main__":
     options = json.loads(sys.argv[1])
-    Job(1).run(lambda _: measure.touch_memory(20e9 * options["scale"]))
+    Ranks(1).run(lambda _: measure.touch_memory(20e9 * options["scale"]))
     for name in sys.argv[2:]:
         budget = {"NEMO_CKPT_FIX_GPU_SNAPSHOT_MB": 8192 * (name == "gpu snapshot")}
         patched = name in ("patched", "patched dcp", "gpu snapshot", "tenfold")
-        job = Job(1, patched, measure.BACKEND, budget, deadline=900)
+        job = Ranks(1, patched, measure.BACKEND, budget, deadline=900)
         (outcome,) = job.run(partial(contend, name, options))
         assert outcome.kind == "returned", f"{name}: {outcome}\n{outcome.log}"
         print("RESULT", json.dumps(outcome.value), flush=True)

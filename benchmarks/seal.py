@@ -14,7 +14,7 @@ from measure import scratch, sharded, timed
 
 from nemo_ckpt_fix.format import records
 from nemo_ckpt_fix.format.seal import Seal
-from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.storage.verify import check_sizes
 
 

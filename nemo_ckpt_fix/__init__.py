@@ -16,7 +16,7 @@ from .errors import (
     SettingsError,
 )
 from .fixes import catalog
-from .metrics import Event, SaveRecord, on_event, on_save
+from .log import Event, SaveRecord, on_event, on_save
 from .patching.engine import FixStatus
 from .version import __version__
 

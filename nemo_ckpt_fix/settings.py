@@ -1,6 +1,7 @@
 """The NEMO_CKPT_FIX_* variables, read once into a frozen object."""
 
 import difflib
+import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -8,7 +9,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from .errors import SettingsError
-from .log import logger
 
 PREFIX = "NEMO_CKPT_FIX_"
 MIB = 1 << 20
@@ -111,7 +111,7 @@ def read(environment: Mapping[str, str]) -> Settings:
     if unknown and result.strict:
         raise SettingsError(" ".join(unknown))
     for message in unknown:
-        logger.warning("%s It is ignored.", message)
+        logging.getLogger(__package__).warning("%s It is ignored.", message)
     return result
 
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from .deadlines import try_to_start, within
 from .log import logger, rank
-from .threads import try_to_start, within
 
 
 class _Handler:

@@ -6,6 +6,7 @@ before it is made, and the function through which the call came in runs whatever
 """
 
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -95,4 +96,29 @@ def overriding(instance: object, **attributes: object) -> Iterator[None]:
 
     with Finally(restore):
         own.update(attributes)
+        yield
+
+
+_has_paused: ContextVar[bool] = ContextVar("has paused the collector", default=False)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause the cycle collector. Planning makes so many objects that it would take much time."""
+    if not gc.isenabled():
+        yield
+        return
+    with Finally(gc.enable), setting(_has_paused, True):
+        gc.disable()
+        yield
+
+
+@contextmanager
+def collector_running() -> Iterator[None]:
+    """Lift our pause while data moves through code that may leave tensors in reference cycles."""
+    if gc.isenabled() or not _has_paused.get():
+        yield
+        return
+    with Finally(gc.disable):
+        gc.enable()
         yield

@@ -24,8 +24,7 @@ from ..errors import Unknown
 from ..format import layout
 from ..log import logger, rank, warn_once
 from ..storage import stock_names
-from ..storage.commit import Commit, Garbage
-from ..storage.data_files import DataFiles
+from ..storage.commit import Commit, DataFiles, Garbage
 from .transaction import Transaction
 
 

@@ -1,9 +1,11 @@
 """Why a load failed. Only proof counts as damage, since only damage leads to another checkpoint."""
 
 import functools
+import itertools
 import operator
 import re
-from collections.abc import Mapping, Sequence
+import socket
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,15 +13,13 @@ import torch.distributed as dist
 
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
-from ..errors import CheckpointError, DamagedCheckpointError
+from ..errors import CheckpointError, DamagedCheckpointError, combine
 from ..format.index import Entry
 from ..format.layout import INDEX, MARKER, writer_of
 from ..runs.frameworks import Step
-from ..stock_errors import combine
 from ..storage import small_files, verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
-from . import witnesses
 
 
 class Finding(NamedTuple):
@@ -123,7 +123,7 @@ def _examine(
         return None, None
     if found.problem.is_absence:
         return found if _is_missing_for_all(folder, found.problem.file, attempt) else None, None
-    return found, witnesses.dissenter(attempt, found.rank, lambda: _sees(folder, found))
+    return found, dissenter(attempt, found.rank, lambda: _sees(folder, found))
 
 
 def _search(folder: StoragePath, attempt: Attempt) -> Finding | None:
@@ -166,3 +166,22 @@ def _is_missing_for_all(folder: StoragePath, name: str, attempt: Attempt) -> boo
     except OSError:
         absent = False
     return bool(attempt.round("missing", absent, operator.and_))
+
+
+def dissenter(attempt: Attempt, finder: int, sees_damage: Callable[[], bool]) -> int | None:
+    """Return a rank that looks and finds no damage, or None. A collective.
+
+    A rank that cannot see the file at all has nothing to say against the finder.
+    """
+    root = attempt.root
+    on_two_hosts = attempt.round("hosts", {socket.gethostname(): root.rank}, _first_two)
+    # Containers may share a name. Whether ranks fill one node after another or take them in turn,
+    # the first two and the last are not all on one.
+    witnesses = {*on_two_hosts.values(), *root.ranks[:2], root.ranks[-1]} - {finder}
+    disagrees = root.rank in witnesses and not sees_damage()
+    rank: int | None = attempt.round("witnesses", root.rank if disagrees else None)
+    return rank
+
+
+def _first_two(first: dict[str, int], second: dict[str, int]) -> dict[str, int]:
+    return dict(itertools.islice((first | second).items(), 2))

@@ -4,16 +4,16 @@ import functools
 from collections.abc import Sequence
 from contextlib import suppress
 
-from .. import log, metrics
+from .. import log
+from ..errors import combine
 from ..runs import choose, frameworks, judge, notes, trackers
 from ..runs.frameworks import Step
+from ..runs.history import HISTORY
 from ..runs.judge import Depth, Verdict
 from ..runs.trackers import Pointer
-from ..stock_errors import combine
+from ..storage.commit import recover
 from ..storage.paths import StoragePath
 from ..storage.report import Problem
-from ..storage.stage import recover
-from .lineage import HISTORY
 
 #: What this process has proved, for its clean-up to know.
 _damaged: dict[StoragePath, tuple[Problem, object]] = {}
@@ -42,7 +42,7 @@ def report_fallback(skipped: Sequence[tuple[Step, Problem]], chosen: int, where:
             "; ".join(f"{str(step.path)!r} ({problem})" for step, problem in skipped),
         )  # fmt: skip
     listed = [{"path": str(step.path), "problem": str(problem)} for step, problem in skipped]
-    metrics.emit("fallback", where, step=chosen, steps_lost=lost, skipped=listed)
+    log.emit("fallback", where, step=chosen, steps_lost=lost, skipped=listed)
 
 
 def report_warning(text: str) -> None:

@@ -6,15 +6,15 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.planner import LoadPlan
 
 from .. import log, settings
-from ..dcp.reader import records_of
+from ..errors import combine
 from ..format import layout, parser
 from ..format.layout import INDEX
-from ..stock_errors import combine
 from ..storage import small_files
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, check_twice
 from ..transfer.reader import Reader, Record
 from . import diagnosis
+from .reader import records_of
 
 
 def remove_outdated_index(folder: StoragePath, rank: int) -> None:

@@ -21,29 +21,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from .. import log, metrics, settings
-from ..dcp.reader import CheckedReader
+from .. import log, settings
 from ..distributed.attempt import Aborted, Attempt
-from ..distributed.calls import ALONE, Call, numbered
+from ..distributed.calls import ALONE, NumberedCall, numbered
 from ..distributed.channel import add_up
 from ..distributed.failures import interruption
 from ..distributed.lockstep import LockStep
-from ..errors import DamagedCheckpointError, Retryable
+from ..errors import DamagedCheckpointError, Retryable, combine
 from ..format import seal as seals
 from ..format.index import Entry
 from ..format.layout import COMMON, INDEX
 from ..format.seal import Seal
 from ..runs import frameworks
-from ..stock_errors import combine
+from ..runs.history import HISTORY
 from ..storage import small_files
+from ..storage.commit import recover
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice
-from ..storage.stage import recover
-from ..undo import interruptible, setting
+from ..undo import collector_paused, interruptible, setting
 from . import diagnosis, fallback, next_start, resume
-from .calls import collector_paused
 from .diagnosis import Evidence, Finding
-from .lineage import HISTORY
+from .reader import CheckedReader
 
 T = TypeVar("T")
 
@@ -107,17 +105,17 @@ class Load:
             group = None
         began = time.monotonic()
 
-        def body(attempt: Attempt) -> tuple[T, metrics.LoadRecord]:
+        def body(attempt: Attempt) -> tuple[T, log.LoadRecord]:
             self._readers, self._damage, self._has_checked_common = {}, None, False
             with self._unchanged(attempt):
                 result = read(attempt)
             size, unchecked = attempt.round("tally", self._tally(), add_up)
             seconds, seal = time.monotonic() - began, self._seal()
-            return result, metrics.LoadRecord(
+            return result, log.LoadRecord(
                 str(self.path), size, unchecked, seconds, attempt.number, seal.id if seal else None
             )
 
-        def in_lock_step(call: Call) -> tuple[T, metrics.LoadRecord]:
+        def in_lock_step(call: NumberedCall) -> tuple[T, log.LoadRecord]:
             step = LockStep(
                 f"loading {str(self.path)!r}", group, subgroups, True, rollback, error=self.error,
                 path=self.path, call=call,
@@ -131,7 +129,7 @@ class Load:
             HISTORY.note_load(self.folder, seal, is_resume=resume.current() is not None)
             if seal and seal.nan and log.rank() == 0:
                 log.logger.warning("%r was saved with NaN in %r", str(self.path), seal.nan)
-            metrics.publish_load(record)
+            log.publish_load(record)
         return result
 
     @contextmanager
@@ -244,7 +242,7 @@ class Load:
                 raise
             explained = diagnosis.explain(self.path, self.folder, self._evidence(), error, group)
             explained = explained or diagnosis.with_hint(error, self.error_hints)
-            metrics.failed("load_failed", self.path, explained)
+            log.failed("load_failed", self.path, explained)
             if isinstance(explained, DamagedCheckpointError) and self._is_to_note(explained):
                 fallback.leave_note(self.folder, diagnosis.problem_of(explained))
             if explained is error:

@@ -5,19 +5,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from .. import log, settings, threads
+from .. import deadlines, log, settings
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
-from ..errors import Damage, Unknown
+from ..errors import Damage, Unknown, combine
 from ..format import parser, seal
 from ..runs import choose, frameworks
 from ..runs.frameworks import Step
-from ..stock_errors import combine
+from ..runs.history import HISTORY
 from ..storage.paths import Status, StoragePath
 from ..storage.report import Problem, Report, check_twice
 from ..transfer import buffers
 from . import diagnosis, fallback, resume
-from .lineage import HISTORY
 
 #: A step, or -1, and those of this rank's files that a load of it would read.
 Candidate = tuple[int, list[StoragePath]]
@@ -157,7 +156,7 @@ def _check(file: StoragePath) -> Report:
                 raise Damage(f"it was saved as {', '.join(report.seal.data_files)}")
             spans = list(sealed.spans())
             crcs = [functools.partial(source.crc, span.offset, span.length) for span in spans]
-            if threads.run_all("check", crcs, buffers.thread_count()) != [s.crc for s in spans]:
+            if deadlines.run_all("check", crcs, buffers.thread_count()) != [s.crc for s in spans]:
                 raise Damage(parser.WRONG_CRC)
 
     return check_twice(file.parent, look)

@@ -22,25 +22,23 @@ from typing import IO, Any, NamedTuple, TypeVar
 
 import torch
 
-from .. import metrics, threads
+from .. import deadlines, log
+from ..deadlines import Progress
 from ..distributed.attempt import Attempt, current
-from ..distributed.calls import Call
+from ..distributed.calls import NumberedCall
 from ..distributed.failures import os_error_behind
 from ..distributed.lockstep import LockStep
 from ..errors import Unknown
 from ..format import seal
-from ..format.crc import crc32
-from ..format.lineage import Lineage
-from ..format.seal import Seal, SealedFile
-from ..progress import Progress
-from ..storage import locate
-from ..storage.paths import StoragePath, with_retries
-from ..transfer import gpu
+from ..format.records import crc32
+from ..format.seal import Lineage, Seal, SealedFile
+from ..log import recording_failure
+from ..runs.history import HISTORY
+from ..storage.paths import StoragePath, locate, with_retries
+from ..transfer import buffers
 from ..transfer.job import Job, Written
-from ..undo import Finally, interruptible
+from ..undo import Finally, collector_paused, interruptible
 from . import nan
-from .calls import collector_paused, recording_failure
-from .lineage import HISTORY
 from .writing import all_ended, give_up_if_unsettled, resume_async_save
 
 T = TypeVar("T")
@@ -53,9 +51,13 @@ _SPAN = 512 << 20
 
 class LocalSave:
     def __init__(
-        self, call: Call, folder: StoragePath, undo: Callable[[], object], error: Sequence[type],
+        self,
+        call: NumberedCall,
+        folder: StoragePath,
+        undo: Callable[[], object],
+        error: Sequence[type],
         subgroups: Sequence[Any],
-    ) -> None:  # fmt: skip
+    ) -> None:
         """`undo` deletes this rank's files of this save."""
         self._folder, self._undo, self._error, self._subgroups = folder, undo, error, subgroups
         self._call = call
@@ -68,7 +70,7 @@ class LocalSave:
         """`upstream` calls write_now(), or else snapshot(), and later finalize()."""
 
         def body(attempt: Attempt) -> T:
-            gpu.wait_for_all()
+            buffers.wait_for_gpus()
             # Nothing of this one save: as on stock, saving a state again gives the same bytes.
             (shared_id, self._id), found = attempt.round(
                 "save",
@@ -102,7 +104,7 @@ class LocalSave:
         return self._plan(write, states, snapshots)
 
     def _plan(self, write: WriteFile, states: dict[Any, Any], to_write: dict[Any, Any]) -> Job:
-        gpu.wait_for_all()  # Upstream has only started its copies to the host.
+        buffers.wait_for_gpus()  # Upstream has only started its copies to the host.
         job = self._job
         job.size = sum(each.nbytes for state in states.values() for each in state.tensors)
         job.function = functools.partial(
@@ -130,21 +132,22 @@ class LocalSave:
     @interruptible
     @collector_paused()
     def _in_lock_step(
-        self, body: Callable[[Attempt], T], subgroups: Sequence[Any] = (), call: Call | None = None
+        self,
+        body: Callable[[Attempt], T],
+        subgroups: Sequence[Any] = (),
+        call: NumberedCall | None = None,
     ) -> T:
         began, path = time.monotonic(), str(self._folder)
         step = LockStep(
             f"saving {path!r}", subgroups=subgroups, error=self._error, path=path, call=call
         )
-        with metrics.within_save(lambda: self._id), recording_failure("save_failed", path):
+        with log.within_save(lambda: self._id), recording_failure("save_failed", path):
             result, transport = step.run(lambda attempt: (body(attempt), attempt.root.transport))
         self._pause += time.monotonic() - began
         if self._bytes is not None:
             total = time.monotonic() - self._began
-            record = metrics.SaveRecord(
-                path, self._bytes, self._pause, total, 0, transport, self._id
-            )
-            metrics.publish(record, self._seal.nan)
+            record = log.SaveRecord(path, self._bytes, self._pause, total, 0, transport, self._id)
+            log.publish(record, self._seal.nan)
         return result
 
 
@@ -171,7 +174,7 @@ def _write_files(
             _writing.reset(token)
             progress.note()
 
-    threads.run_all("write", [functools.partial(write_one, name) for name in states], len(states))
+    deadlines.run_all("write", [functools.partial(write_one, name) for name in states], len(states))
     folder.sync()
     return Written(writing.files, [])
 

@@ -11,19 +11,16 @@ from typing import TypeVar
 from .. import log
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
-from ..errors import CheckpointError, DamagedCheckpointError
+from ..errors import CheckpointError, DamagedCheckpointError, combine
 from ..runs import choose, frameworks, trackers
-from ..runs.frameworks import Step
-from ..runs.parts import MODELOPT
+from ..runs.frameworks import MODELOPT, Step
+from ..runs.history import HISTORY
 from ..runs.trackers import Pointer
-from ..stock_errors import combine
-from ..storage import locate
-from ..storage.paths import StoragePath
+from ..storage.paths import StoragePath, locate
 from ..storage.report import Problem
 from ..undo import interruptible, setting
-from . import diagnosis, fallback, witnesses
+from . import diagnosis, fallback
 from .fallback import examine
-from .lineage import HISTORY
 
 T = TypeVar("T")
 #: As the frameworks say it.
@@ -277,4 +274,4 @@ def _is_agreed(skipped: choose.Skipped, attempt: Attempt) -> bool:
     is_gone = all(path.is_dir() and name not in path.listdir() for path, name in absent)
     if not attempt.round("missing", is_gone, operator.and_):
         return False
-    return witnesses.dissenter(attempt, attempt.root.ranks[0], sees_damage) is None
+    return diagnosis.dissenter(attempt, attempt.root.ranks[0], sees_damage) is None

@@ -29,26 +29,23 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from .. import metrics, settings
+from .. import log, settings
 from ..distributed.attempt import Attempt
-from ..distributed.calls import Call
+from ..distributed.calls import NumberedCall
 from ..distributed.channel import add_up
 from ..distributed.lockstep import LockStep
 from ..errors import NotRetryable, Unknown
 from ..format import layout
 from ..format.layout import INDEX, DataName
 from ..format.seal import Seal
-from ..log import logger, rank, warn_once
-from ..storage.commit import Commit, Garbage
-from ..storage.data_files import DataFiles
-from ..storage.stage import Stage, recover
-from ..transfer import gpu
+from ..log import logger, rank, recording_failure, warn_once
+from ..runs.history import HISTORY
+from ..storage.commit import Commit, DataFiles, Garbage, Stage, recover
+from ..transfer import buffers
 from ..transfer.job import Written
-from ..undo import Finally, interruptible
+from ..undo import Finally, collector_paused, interruptible
 from . import nan, sealing
-from .calls import collector_paused, recording_failure
 from .clean_up import CleanUp, Orders
-from .lineage import HISTORY
 from .transaction import Request, State, Transaction
 from .writing import announce, confirm, give_up_if_unsettled, resume_async_save
 
@@ -73,7 +70,7 @@ class Save:
     request: Request
     #: As the caller gave it, for messages and events.
     path: object
-    call: Call
+    call: NumberedCall
     #: None for the world.
     group: Any = None
     #: Smaller groups on which upstream also makes collectives.
@@ -108,7 +105,7 @@ class Save:
             with self._entered():
                 # Before upstream's first look at a tensor: it copies and pickles some as it plans.
                 if not self.request.in_background:
-                    gpu.wait_for_all()
+                    buffers.wait_for_gpus()
                 if self._state is not None:
                     self._state, self._nan = None, nan.find(self._state)
                 result = upstream(transaction, attempt)
@@ -296,7 +293,7 @@ class Save:
         ]
         began = time.monotonic()
         with ExitStack() as stack:
-            stack.enter_context(metrics.within_save(lambda: self._id))
+            stack.enter_context(log.within_save(lambda: self._id))
             stack.enter_context(recording_failure("save_failed", self.path))
             if not self.request.in_background:
                 stack.enter_context(collector_paused())
@@ -308,9 +305,9 @@ class Save:
         now = time.monotonic()
         self._pause += 0 if self.request.in_background else now - began
         if self.transaction.state is State.COMMITTED:
-            record = metrics.SaveRecord(
+            record = log.SaveRecord(
                 str(self.path), self._bytes, self._pause, now - self._began, self._retries,
                 self._transport, self._id,
             )  # fmt: skip
-            metrics.publish(record, self._nan.proved)
+            log.publish(record, self._nan.proved)
         return result

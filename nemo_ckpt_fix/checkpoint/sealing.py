@@ -1,19 +1,20 @@
 """Seals what a save has written, whoever wrote it."""
 
+import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
 
-from ..dcp.third_party import read_back
 from ..distributed.attempt import Attempt
 from ..errors import Unknown
 from ..format import index, layout, seal
 from ..format.layout import COMMON, INDEX, MANIFEST, MARKER
 from ..format.seal import Checksum, Seal, SealedFile
 from ..log import warn_once
-from ..storage.stage import gone
+from ..storage.commit import gone
+from ..storage.paths import StoragePath
 from .transaction import Transaction
 
 #: By rank and file, the offset and the length of each record.
@@ -129,3 +130,17 @@ def stage(transaction: Transaction, files: Files, header: Seal) -> list[str]:
     for name, data in small.items():
         commit.put(name, data)
     return retire
+
+
+def read_back(file: StoragePath, records: Iterable[tuple[int, int]]) -> SealedFile:
+    """Measure and sync a file of another writer's, given each record's offset and length."""
+    cuts = {0}
+    for offset, length in records:
+        cuts |= {offset, offset + length}
+    source = file.source()
+    if source.size < max(cuts):
+        raise EOFError(f"{str(file)!r} has {source.size} bytes, but the index needs {max(cuts)}")
+    spans = list(itertools.pairwise(sorted({*cuts, source.size})))
+    crcs = [source.crc(start, end - start) for start, end in spans]
+    file.sync()  # Upstream syncs without a flush.
+    return SealedFile.of(file.name, [end - start for start, end in spans], crcs)

@@ -15,13 +15,12 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..dcp.writer import Resolved
 from ..format.layout import MARKER
-from ..storage.commit import Commit
-from ..storage.data_files import DataFiles
+from ..storage.commit import Commit, DataFiles
 from ..storage.paths import StoragePath
 from ..transfer.job import Job
 from ..undo import overriding, setting
+from .writer import Resolved
 
 
 class State(Enum):

@@ -4,13 +4,12 @@ import operator
 import shutil
 from contextlib import ExitStack, suppress
 
-from ..distributed import collectives
-from ..distributed.attempt import Attempt
+from ..distributed.attempt import Attempt, restored
 from ..distributed.attempt import current as current_attempt
-from ..distributed.calls import Call, give_up_async_save
+from ..distributed.calls import NumberedCall, give_up_async_save
 from ..distributed.channel import add_up
 from ..log import logger
-from ..transfer import gpu
+from ..transfer import buffers
 from ..transfer.job import Job
 from .transaction import State, current
 
@@ -31,9 +30,9 @@ def write(job: Job) -> None:
     transaction.move(State.WRITING)
     with ExitStack() as stack:
         if transaction.request.in_background:
-            stack.enter_context(collectives.restored(attempt))
+            stack.enter_context(restored(attempt))
         else:
-            gpu.wait_for_all()  # Planning may have queued copies of its own.
+            buffers.wait_for_gpus()  # Planning may have queued copies of its own.
         job.start()
         confirm(job, attempt)
     transaction.move(State.WRITTEN)
@@ -78,14 +77,14 @@ def confirm(job: Job | None, attempt: Attempt) -> None:
     attempt.round("written")
 
 
-def give_up_if_unsettled(call: Call, job: Job | None) -> None:
+def give_up_if_unsettled(call: NumberedCall, job: Job | None) -> None:
     """Give up an async save whose planning the other ranks may believe to have succeeded."""
     if job and job.save_id and not call.is_settled:
         job.close()
         give_up_async_save(job.save_id)
 
 
-def resume_async_save(attempt: Attempt, call: Call, save_id: str) -> None:
+def resume_async_save(attempt: Attempt, call: NumberedCall, save_id: str) -> None:
     """Prove that all ranks are finalizing this very save. A collective."""
     call.log.note_scheduled(save_id)
     lowest, highest = attempt.round(

@@ -52,8 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         path = str(patches_directory())
         print(json.dumps({"path": path}) if options.json else path)
         return 0
+    module = "..demo.command" if options.command == "demo" else f".{options.command}"
     try:
-        good = importlib.import_module(f".{options.command}", __name__).run(options)
+        good = importlib.import_module(module, __name__).run(options)
     except KeyboardInterrupt:
         return 130
     return 0 if good else 1

@@ -15,9 +15,9 @@ from typing import Any, Literal, NamedTuple
 
 from .. import settings
 from ..fixes import catalog
-from ..format import crc
+from ..format import records
 from ..settings import MIB
-from ..storage import locate
+from ..storage.paths import locate
 from ..version import __version__
 from . import patches_directory
 
@@ -98,7 +98,7 @@ def _autoload() -> Finding:
 
 
 def _checksums() -> Finding:
-    if crc.LIBRARY == "zlib-ng":
+    if records.CRC_LIBRARY == "zlib-ng":
         return Finding("checksums", "ok", "by zlib-ng")
     return Finding("checksums", "note", "by zlib; `pip install zlib-ng` makes loads faster")
 

@@ -11,8 +11,7 @@ from ..log import printable
 from ..runs import choose, judge, trackers
 from ..runs.frameworks import Step
 from ..runs.judge import Depth
-from ..storage import locate
-from ..storage.paths import StoragePath
+from ..storage.paths import StoragePath, locate
 from ..storage.report import Problem, Report
 
 

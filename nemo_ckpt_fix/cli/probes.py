@@ -47,7 +47,7 @@ def stack() -> dict[str, Any]:
     if "torch.distributed" in sys.modules:
         import torch
 
-        from ..distributed.links import GlooLink
+        from ..distributed.connect import GlooLink
 
         found |= {"gloo": GlooLink.probe(), "gpus": torch.cuda.device_count()}
         if found["gpus"]:

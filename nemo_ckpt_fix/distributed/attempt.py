@@ -1,18 +1,28 @@
-"""One attempt at a call that all ranks make together, and the rounds that it is made of."""
+"""One attempt at a call that all ranks make together, and the rounds that it is made of.
 
+Upstream's own collectives become rounds of the attempt too, so that each of them also carries any
+failure. torch.distributed's functions are wrapped for that only while an attempt runs, and the
+wrappers let other threads pass.
+"""
+
+import ctypes
 import functools
 import operator
+import pickle
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import torch
 import torch.distributed as dist
+import wrapt
 
+from ..deadlines import Pool
 from ..log import logger
-from ..threads import Pool
-from ..undo import overriding
+from ..undo import Finally, holding, overriding
 from . import headroom
 from .channel import Channel, Merge, Split, whichever
 from .failures import FailureReport, InsideCollective
@@ -152,3 +162,275 @@ class Attempt:
 
 def _first_few(first: list[int], second: list[int]) -> list[int]:
     return (first + second)[:4]
+
+
+#: Up to this many elements, a tensor is a flag or a count rather than data.
+_SMALL = 1024
+_PIECE = 64 << 20
+
+Round = Callable[..., Any]
+
+
+class _Collective(NamedTuple):
+    group: Any
+    #: None if only the group itself can do it.
+    on_host: Callable[[Round, Channel], None] | None
+    #: The tensors that it moves.
+    tensors: tuple[torch.Tensor, ...] = ()
+    async_op: bool = False
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    host = tensor.detach().cpu().contiguous()
+    return ctypes.string_at(host.data_ptr(), host.numel() * host.element_size())
+
+
+def _fill(tensor: torch.Tensor, data: bytes) -> None:
+    if data:
+        host = torch.frombuffer(bytearray(data), dtype=tensor.dtype)
+        tensor.detach().copy_(host.view(tensor.shape))
+
+
+def _index(channel: Channel, rank: int | None, group_rank: int | None) -> int:
+    return channel.ranks.index(rank or 0) if group_rank is None else group_rank
+
+
+def _gather(round_: Round, channel: Channel, own: bytes, root: int | None) -> list[bytes]:
+    def split(parts: list[bytes], ranks: range) -> list[bytes] | None:
+        return parts if root is None or root in ranks else None
+
+    parts: list[bytes] = round_([own], operator.add, split)
+    return parts
+
+
+def _gather_objects(round_: Round, channel: Channel, own: Any, root: int | None, out: Any) -> None:
+    attempt = current()
+    is_copied = attempt is None or not attempt.shares_objects
+    is_pickled = is_copied or (channel.size > 1 and root != channel.index)
+    parts = _gather(round_, channel, pickle.dumps(own) if is_pickled else b"", root)
+    if root in (None, channel.index):
+        for index, part in enumerate(parts):
+            out[index] = pickle.loads(part) if is_copied or index != channel.index else own
+
+
+def barrier(
+    group: Any = None, async_op: bool = False, device_ids: Any = None, timeout: Any = None
+) -> _Collective:
+    return _Collective(group, lambda round_, _: round_(), (), async_op)
+
+
+def all_gather_object(
+    object_list: Any, obj: Any, group: Any = None, weights_only: bool = False
+) -> _Collective:
+    return _Collective(group, partial(_gather_objects, own=obj, root=None, out=object_list))
+
+
+def gather_object(
+    obj: Any, object_gather_list: Any = None, dst: int | None = None, group: Any = None,
+    group_dst: int | None = None, weights_only: bool = False,
+) -> _Collective:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        _gather_objects(round_, channel, obj, _index(channel, dst, group_dst), object_gather_list)
+
+    return _Collective(group, on_host)
+
+
+def broadcast_object_list(
+    object_list: Any, src: int | None = None, group: Any = None, device: Any = None,
+    group_src: int | None = None, weights_only: bool = False,
+) -> _Collective:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        if channel.index != _index(channel, src, group_src):
+            object_list[:] = pickle.loads(round_())
+        elif channel.size > 1:
+            round_(pickle.dumps(list(object_list)))
+
+    return _Collective(group, on_host)
+
+
+def scatter_object_list(
+    scatter_object_output_list: Any, scatter_object_input_list: Any = None,
+    src: int | None = None, group: Any = None, group_src: int | None = None,
+    weights_only: bool = False,
+) -> _Collective:  # fmt: skip
+    def split(parts: dict[int, bytes], ranks: range) -> dict[int, bytes]:
+        return {index: parts[index] for index in ranks}
+
+    def on_host(round_: Round, channel: Channel) -> None:
+        own = channel.index
+        if own != _index(channel, src, group_src):
+            scatter_object_output_list[0] = pickle.loads(round_(split=split)[own])
+            return
+        given = enumerate(scatter_object_input_list)
+        round_({i: b"" if i == own else pickle.dumps(each) for i, each in given}, split=split)
+        scatter_object_output_list[0] = scatter_object_input_list[own]
+
+    return _Collective(group, on_host)
+
+
+def all_reduce(
+    tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+) -> _Collective:
+    known: list[tuple[Any, Callable[[Any, Any], Any]]] = [
+        (dist.ReduceOp.SUM, operator.add),
+        (dist.ReduceOp.MAX, max),
+        (dist.ReduceOp.MIN, min),
+    ]
+    combine = next((function for kind, function in known if op == kind), None)
+
+    def on_host(round_: Round, _: Channel) -> None:
+        assert combine is not None
+        own = tensor.detach().cpu().flatten().tolist()
+        values = round_(own, lambda first, second: list(map(combine, first, second)))
+        _fill(tensor, to_bytes(torch.tensor(values, dtype=tensor.dtype, device="cpu")))
+
+    possible = combine is not None and tensor.numel() <= _SMALL
+    return _Collective(group, on_host if possible else None, (tensor,), async_op)
+
+
+def broadcast(
+    tensor: torch.Tensor, src: int | None = None, group: Any = None, async_op: bool = False,
+    group_src: int | None = None,
+) -> _Collective:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        sending = channel.index == _index(channel, src, group_src)
+        pieces = [tensor]
+        if tensor.is_contiguous():
+            pieces = tensor.detach().view(-1).split(_PIECE // tensor.element_size())
+        for piece in pieces:
+            if sending:
+                round_(to_bytes(piece))
+            else:
+                _fill(piece, round_())
+
+    return _Collective(group, on_host, (tensor,), async_op)
+
+
+def all_gather(
+    tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+) -> _Collective:
+    def on_host(round_: Round, channel: Channel) -> None:
+        parts = _gather(round_, channel, to_bytes(tensor), None)
+        for out, part in zip(tensor_list, parts, strict=True):
+            _fill(out, part)
+
+    return _Collective(group, on_host, tuple(tensor_list), async_op)
+
+
+def gather(
+    tensor: torch.Tensor, gather_list: Any = None, dst: int | None = None, group: Any = None,
+    async_op: bool = False, group_dst: int | None = None,
+) -> _Collective:  # fmt: skip
+    def on_host(round_: Round, channel: Channel) -> None:
+        root = _index(channel, dst, group_dst)
+        parts = _gather(round_, channel, to_bytes(tensor), root)
+        if channel.index == root:
+            for out, part in zip(gather_list, parts, strict=True):
+                _fill(out, part)
+
+    return _Collective(group, on_host, (tensor,), async_op)
+
+
+_REDIRECTED: tuple[Callable[..., _Collective], ...] = (
+    barrier, all_gather_object, gather_object, broadcast_object_list, scatter_object_list,
+    all_reduce, broadcast, all_gather, gather,
+)  # fmt: skip
+
+
+class _Finished:
+    """The handle of an async_op that the host has already done."""
+
+    def wait(self, timeout: object = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+def _goes_on_device(attempt: Attempt, channel: Channel, step: str, call: _Collective) -> bool:
+    bulk = any(each.is_cuda and each.numel() > _SMALL for each in call.tensors)
+    if channel.on_host and call.on_host and (channel.size == 1 or not bulk):
+        return False
+    return attempt.vote_for_device(step, channel) or call.on_host is None
+
+
+def _on_the_group(call: _Collective, wrapped: Any, args: Any, kwargs: Any) -> Any:
+    """During an attempt upstream's flags are made on the host, where NCCL cannot reach them."""
+    flag = args[0] if args else kwargs.get("tensor")
+    if not (isinstance(flag, torch.Tensor) and flag.is_cpu and len(call.tensors) == 1):
+        return wrapped(*args, **kwargs)
+    backend = str(dist.get_backend(call.group))
+    if "nccl" not in backend or "cpu" in backend:
+        return wrapped(*args, **kwargs)
+    moved = flag.cuda()
+    work = wrapped(moved, *args[1:], **{k: v for k, v in kwargs.items() if k != "tensor"})
+    if work is not None:
+        work.wait()
+    flag.copy_(moved)
+    return work
+
+
+def _describe(describe: Callable[..., _Collective], args: Any, kwargs: Any) -> _Collective:
+    """Say how the host would do a call. With an argument that we do not know, it cannot."""
+    known = describe.__code__.co_varnames[: describe.__code__.co_argcount]
+    call = describe(*args[: len(known)], **{k: v for k, v in kwargs.items() if k in known})
+    others = [*args[len(known) :], *(value for name, value in kwargs.items() if name not in known)]
+    return call if all(each is None for each in others) else call._replace(on_host=None)
+
+
+def _redirect(
+    describe: Callable[..., _Collective], wrapped: Any, _: object, args: Any, kwargs: Any
+) -> Any:
+    attempt = current()
+    if attempt is None:
+        return wrapped(*args, **kwargs)
+    call, step = _describe(describe, args, kwargs), describe.__name__
+    channel = attempt.channel(call.group)
+    if channel is None:
+        return _on_the_group(call, wrapped, args, kwargs)
+    if _goes_on_device(attempt, channel, step, call):
+        return attempt.on_device(step, channel, lambda: _on_the_group(call, wrapped, args, kwargs))
+    assert call.on_host is not None
+    call.on_host(partial(attempt.round, step, channel=channel), channel)
+    return _Finished() if call.async_op else None
+
+
+_lock = threading.RLock()  # A signal's handler may save.
+#: The attempts that need the wrappers in place.
+_users: set[Attempt] = set()
+_wrappers: dict[str, Any] = {}
+
+
+def _set_use(attempt: Attempt, is_used: bool) -> None:
+    with holding(_lock):
+        if is_used:
+            _users.add(attempt)
+        else:
+            _users.discard(attempt)
+        for describe in _REDIRECTED:
+            name = describe.__name__
+            if _users and name not in _wrappers:
+                original = getattr(dist, name)
+                _wrappers[name] = wrapt.FunctionWrapper(original, partial(_redirect, describe))
+            if (wrapper := _wrappers.get(name)) is None:
+                continue
+            # Under another tool's wrapper ours has to stay, and passes every call through.
+            if any(getattr(dist, name) is each for each in (wrapper, wrapper.__wrapped__)):
+                setattr(dist, name, wrapper if _users else wrapper.__wrapped__)
+            if not _users:
+                del _wrappers[name]
+
+
+@contextmanager
+def redirected(attempt: Attempt) -> Iterator[None]:
+    with Finally(partial(_set_use, attempt, False)):
+        _set_use(attempt, True)
+        yield
+
+
+@contextmanager
+def restored(attempt: Attempt) -> Iterator[None]:
+    """Put torch's functions back within an attempt: torch.compile knows them by identity."""
+    with Finally(partial(_set_use, attempt, True)):
+        _set_use(attempt, False)
+        yield

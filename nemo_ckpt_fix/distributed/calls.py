@@ -1,31 +1,176 @@
-"""Numbers the saves and loads of a group, so that its ranks can prove that they are in one call.
+"""Puts the saves and loads of a job in order, and proves that all ranks are in the same one.
 
-Every rank makes the same calls in the same order, and so counts alike. An interrupt breaks that:
+Within a process, each call takes a place in a line, on the caller's thread, even if another thread
+is to run it. It then waits for the earlier calls on its group, whose rounds would mix with its own,
+and for the earlier saves in the background that use the same directory, writer or planner. No lock
+is involved, so an interrupt cannot leave one held.
+
+Across ranks, each call has a number. Every rank makes the same calls in the same order, and so
+counts alike. An interrupt breaks that in one of two ways:
 
 - A rank that is interrupted inside a call goes on to the next. Its peers then have a lower number
-  than it has, and raise (arrival.py). It also leaves a note in the store, in case it never comes.
+  than it has, and raise. It also leaves a note in the store, in case it never comes.
 - A rank that is interrupted just before a call has not counted it. From then on its numbers are
   too low, although it makes the same calls as its peers. The traits of the calls show that.
+
+The ranks compare their numbers in a call's first round. If they differ, those with the highest
+wait. Each of the others either finds that it has missed a call and corrects its count, or is in a
+call that its peers have left, and raises. A poll of the async saves has no number, and gives way to
+any call that has one.
 """
 
 import os
 import sys
 import threading
+import time
 import traceback
 import uuid
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from .. import deadlines
+from ..deadlines import STORAGE
+from ..errors import combine
 from ..undo import Finally
 from . import connect
-from .turns import Turn
+from .attempt import Attempt
+from .channel import Channel, ChannelClosed
+
+_POLL = 0.01
+
+_line: list["Turn"] = []
+os.register_at_fork(after_in_child=_line.clear)
+
+
+class Turn:
+    """One call's place in the line."""
+
+    def __init__(self, group: dist.ProcessGroup | None, *, in_background: bool = False) -> None:
+        #: The group on which it makes rounds, if any.
+        self.group = group
+        self.in_background = in_background
+        #: The group that a background save needs until it has ended, whoever makes its rounds.
+        self.saves_on: dist.ProcessGroup | None = None
+        #: If stock runs this call, the group whose collectives it uses. It has to wait for the
+        #: background saves on that group, which may be using the same collectives.
+        self.stock_group: dist.ProcessGroup | None = None
+        #: What it cannot share with a save in the background.
+        self.resources: set[Hashable] = set()
+        self._runner = {} if in_background else {"thread": threading.get_ident()}
+        #: Where its progress can be seen.
+        self.channel: Channel | None = None
+        #: It is waiting for the other ranks to begin the same call.
+        self.awaits_peers = False
+
+    @property
+    def thread(self) -> int | None:
+        """The thread that runs it. None until that of a background save has started."""
+        return self._runner.get("thread")
+
+    def claim(self) -> bool:
+        """Make it this thread's, in one step, unless it is another's."""
+        own = threading.get_ident()
+        return self._runner.setdefault("thread", own) == own
+
+    def join(self) -> None:
+        _line.append(self)
+
+    def leave(self) -> None:
+        with suppress(ValueError):
+            _line.remove(self)
+
+    def wait(self, what: str, errors: Sequence[type] = (), timeout: float | None = None) -> None:
+        """Wait until no earlier call is in the way, for as long as the calls make progress."""
+        clock = _StallClock()
+        while self._is_held_up():
+            usual = connect.timeout_of(self.group) if self.group else deadlines.timeout()
+            limit = min(timeout or usual, usual)
+            if clock.seconds() > limit:
+                why = f"another thread's checkpoint call has stood still for {limit:g} s"
+                kinds = [TimeoutError, dist.DistBackendError, *errors]
+                raise combine(f"{what} failed: {why}", (), kinds)
+            time.sleep(_POLL)
+
+    def _is_held_up(self) -> bool:
+        # A call within a call cannot wait for the outer one, nor for any that waits for that.
+        behind_this_thread: list[Turn] = []
+        for earlier in list(_line):
+            if earlier is self:
+                break
+            if earlier.thread == self.thread or any(map(earlier._follows, behind_this_thread)):
+                behind_this_thread.append(earlier)
+            elif self._follows(earlier):
+                return True
+        return False
+
+    def _follows(self, earlier: "Turn") -> bool:
+        if self.group is not None and self.group is earlier.group:
+            return True
+        if self.stock_group is not None and self.stock_group is earlier.saves_on:
+            return True
+        return earlier.in_background and not self.resources.isdisjoint(earlier.resources)
+
+
+class _StallClock:
+    """Measures for how long no call in the line has made progress."""
+
+    def __init__(self) -> None:
+        self._seen: object = None
+        self._since = 0.0
+
+    def seconds(self) -> float:
+        channels = [each.channel for each in list(_line)]
+        seen = [each and (each.rounds, each.monitor.heard_at) for each in channels]
+        if seen != self._seen:
+            self._seen, self._since = seen, time.monotonic()
+        return time.monotonic() - max(self._since, STORAGE.until)
+
+
+@contextmanager
+def turn(
+    group: dist.ProcessGroup | None, what: str, errors: Sequence[type], timeout: float | None = None
+) -> Iterator[Turn]:
+    """Take the last place in the line, and wait for the earlier calls on that group."""
+    own = Turn(group)
+    with Finally(own.leave):
+        own.join()
+        own.wait(what, errors, timeout)
+        yield own
+
+
+def is_held() -> bool:
+    """Say whether the calling thread has a place in the line."""
+    return any(each.thread == threading.get_ident() for each in list(_line))
+
+
+def wait_for_background(group: dist.ProcessGroup | None, arrival_timeout: float) -> bool:
+    """Wait for the background saves on one group, or on all. Returns whether they have ended.
+
+    `arrival_timeout` is how long the other ranks get to begin a save that this one has begun.
+    """
+    clock = _StallClock()
+    while saves := [
+        each
+        for each in list(_line)
+        if each.in_background
+        and each.thread != threading.get_ident()
+        and (group is None or each.saves_on is group)
+    ]:
+        limit = deadlines.timeout()
+        if any(each.awaits_peers for each in saves):
+            limit = min(limit, arrival_timeout)
+        if clock.seconds() > limit:
+            return False
+        time.sleep(_POLL)
+    return True
+
 
 #: In place of a group, for a call that upstream lets a single rank make.
 ALONE = object()
@@ -63,7 +208,7 @@ class CallLog:
         #: The ranks adopt the first one's. It keeps an earlier job's notes from counting.
         self.id = uuid.uuid4().hex
         #: The latest calls, oldest first.
-        self.calls: deque[Call] = deque(maxlen=_REMEMBERED)
+        self.calls: deque[NumberedCall] = deque(maxlen=_REMEMBERED)
         #: How many calls this rank has missed, and not counted.
         self.missed = 0
         #: The ids of the async saves that this rank has planned, but does not have in a queue.
@@ -132,7 +277,7 @@ def give_up_async_save(save_id: str) -> None:
     connect.leave_note(shared_group(None), save_id)
 
 
-class Call:
+class NumberedCall:
     """A save or a load, from the moment that the program makes it."""
 
     def __init__(self, group: Any, subject: Subject, *, in_background: bool = False) -> None:
@@ -197,9 +342,119 @@ class Call:
         self.turn.group = self.turn.saves_on = self.turn.stock_group = None
 
 
-def numbered(group: Any, subject: Subject, run: Callable[[Call], T]) -> T:
+def numbered(group: Any, subject: Subject, run: Callable[[NumberedCall], T]) -> T:
     """Number a call, and run it on this thread."""
-    call = Call(group, subject)
+    call = NumberedCall(group, subject)
     with Finally(call.end):
         call.begin()
         return run(call)
+
+
+_NO_NUMBER = 0
+
+
+class LeftBehind(BaseException):
+    """Other ranks have gone on to a later call. Not an Exception: it is told to no peer."""
+
+    def __str__(self) -> str:
+        return "another rank has left this call, and is in a later one; was it interrupted?"
+
+
+class _Arrival(NamedTuple):
+    lowest: int
+    highest: int
+    log_id: str
+    #: The async saves that some rank is polling for.
+    polled: frozenset[str]
+    #: Those that some rank has planned, but does not have in a queue.
+    unqueued: frozenset[str]
+    #: The checksum of the lines that have made the call, or None if the ranks differ in that.
+    stack: int | None
+
+    def join(self, other: "_Arrival") -> "_Arrival":
+        return _Arrival(
+            min(self.lowest, other.lowest),
+            max(self.highest, other.highest),
+            self.log_id,
+            self.polled | other.polled,
+            self.unqueued | other.unqueued,
+            self.stack if self.stack == other.stack else None,
+        )
+
+
+class Poll:
+    """A look at whether the async saves in a queue can be finalized."""
+
+    def __init__(self, log: CallLog, save_ids: Collection[str], awaited: str) -> None:
+        self.log, self.save_ids = log, frozenset(save_ids)
+        #: The oldest of them. A rank that has given it up may have no reason to poll.
+        self.name = self.note = awaited
+        #: Those that can never be finalized, because some rank does not have them in its queue.
+        self.lost: frozenset[str] = frozenset()
+        #: All ranks have come to it.
+        self.has_met = False
+        #: All ranks have ended it together.
+        self.is_settled = False
+
+
+def meet(attempt: Attempt, call: NumberedCall | Poll) -> None:
+    """Return once all ranks are in this call, or raise LeftBehind. A collective."""
+    if isinstance(call, Poll):
+        seen = _arrive(attempt, call.log, _NO_NUMBER, call.save_ids)
+        call.lost = seen.polled & seen.unqueued
+        if seen.highest != _NO_NUMBER:
+            attempt.round("earlier calls")
+            raise LeftBehind
+        call.has_met = True
+        return
+    seen = _arrive(attempt, call.log, call.number, stack=call.traits.stack)
+    while seen.lowest != seen.highest:
+        _catch_up(attempt, call, seen.highest)
+        seen = _arrive_again(attempt, call, seen.lowest)
+    call.is_from_other_lines = seen.stack is None
+    attempt.identity = f"call {call.number}"
+
+
+def _arrive(
+    attempt: Attempt,
+    log: CallLog,
+    number: int,
+    polled: frozenset[str] = frozenset(),
+    stack: int = 0,
+) -> _Arrival:
+    own = _Arrival(number, number, log.id, polled, frozenset(log.unqueued), stack)
+    seen: _Arrival = attempt.round("arrive", own, _Arrival.join)
+    log.id = seen.log_id
+    for save_id in seen.polled & seen.unqueued:
+        log.stop_expecting(save_id)
+    return seen
+
+
+def _catch_up(attempt: Attempt, call: NumberedCall, highest: int) -> None:
+    """Find which of the foremost rank's calls this one is. Raises LeftBehind unless the latest."""
+    own = None
+    if call.number == highest:
+        own = {each.number: each.traits for each in list(call.log.calls) if each.number <= highest}
+    theirs: dict[int, Traits] = attempt.round("earlier calls", own)
+    candidates = [number for number in sorted(theirs) if number >= call.number]
+    # Of those that are equally alike, the first counts: without evidence, the numbers are right.
+    number = max(candidates, key=lambda each: _likeness(call.traits, theirs[each]), default=highest)
+    call.log.missed += number - call.number
+    if number != highest:
+        raise LeftBehind
+
+
+def _likeness(own: Traits, other: Traits) -> int:
+    """Count the traits that two calls share."""
+    return sum(mine == theirs for mine, theirs in zip(own, other, strict=True))
+
+
+def _arrive_again(attempt: Attempt, call: NumberedCall, lowest: int) -> _Arrival:
+    began = time.monotonic()
+    try:
+        return _arrive(attempt, call.log, call.number, stack=call.traits.stack)
+    except ChannelClosed:
+        # The ranks that were left behind have not come, so it was this very call that they made.
+        if lowest != _NO_NUMBER and time.monotonic() - began > attempt.root.timeout / 2:
+            call.log.missed -= call.number - lowest
+        raise

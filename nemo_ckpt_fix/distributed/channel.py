@@ -1,25 +1,215 @@
-"""Rounds among the ranks of a group, over a binomial tree on the host.
+"""A channel makes rounds among the ranks of a group, over a binomial tree on the host.
 
 A round goes up the tree and comes back down. It carries a value, the call and the step that each
 rank believes it is at, and any failure, so a rank that failed can answer whichever round is next.
+
+A generation is one life of a channel in the rendezvous store, from its opening until it is closed.
+The store outlives restarts, destroyed groups and closed channels, and ranks need not have seen the
+same number of those. So they count nothing: each joins the first generation that is not over, and
+one that finds its own seat taken there ends that generation for all.
+
+A monitor names the ranks that a long round waits for, and tells a slow rank from a dead one. It
+touches the store only once a call is long.
 """
 
+import itertools
+import json
 import operator
 import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from queue import Empty
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from ..threads import Outcome, collect, deliver, try_to_start, within
+import torch.distributed as dist
+
+from ..deadlines import STORAGE, Outcome, collect, deliver, try_to_start, within
+from ..log import logger
+from ..undo import Finally
 from .failures import Failure, FailureReport
-from .generation import BRIEFLY, Generation, Verdict
-from .links import Link, StoreLink
-from .monitor import Monitor, Wait
+
+#: How long a store gets for a question that has a fallback. Its host may be the rank that died.
+BRIEFLY = 3.0
+
+
+class CloseReason(NamedTuple):
+    """Why a channel is closed."""
+
+    text: str
+    #: The rank whose connection dropped without a word, if that is why.
+    lost: int | None = None
+    #: The call that was given up.
+    call: str = ""
+    #: A rank has left that call alive and well, as after an interrupt.
+    is_abandoned: bool = False
+
+    def is_of_another_call(self, call: str) -> bool:
+        """Say whether a rank that has yet to meet its peers in that call should try again."""
+        return self.is_abandoned and self.call != call
+
+
+class Generation:
+    def __init__(self, shared: Any, name: int | str, rank: int) -> None:
+        self._shared, self._name, self._rank = shared, name, rank
+        self.store = dist.PrefixStore(str(name), shared)
+
+    @classmethod
+    def join(cls, shared: Any, rank: int) -> "Generation":
+        for number in itertools.count():
+            found = cls(shared, number, rank)
+            if found.has("over"):
+                continue
+            if found.store.add(f"seat/{rank}", 1) == 1:
+                found.store.set("joined", "1")
+                return found
+            found.store.set("stale", "1")
+            found.store.set("over", "1")
+        raise AssertionError("unreachable")
+
+    def has(self, key: str) -> bool:
+        return bool(self.store.check([key]))
+
+    def end(self, own: CloseReason) -> CloseReason:
+        """The first verdict counts: later ranks only see that first one leave."""
+
+        def ask() -> CloseReason:
+            if self.store.add("verdicts", 1) == 1:
+                self.store.set("verdict", json.dumps(own))
+            self.store.set("over", "1")
+            self.store.set(f"left/{self._rank}", "1")
+            return CloseReason(*json.loads(self.store.get("verdict")))
+
+        with suppress(RuntimeError, OSError):
+            return within(BRIEFLY, ask)
+        return own
+
+    def is_stale(self) -> bool:
+        """Whether it turned out to be an earlier job's, or an earlier channel's."""
+        return self._appears(self.store, "stale", 0)
+
+    def has_left(self, rank: int) -> bool:
+        """A rank that is alive says so when it finds its channel broken."""
+        return self._appears(self.store, f"left/{rank}", BRIEFLY)
+
+    def leave_note(self, name: str) -> None:
+        """Tell every generation that this rank has given up a call, or an async save."""
+        with suppress(RuntimeError, OSError):
+            within(BRIEFLY, lambda: self._shared.set(f"given up/{name}", "1"))
+
+    def has_note(self, name: str) -> bool:
+        return self._appears(self._shared, f"given up/{name}", 0)
+
+    def has_successor(self, seconds: float) -> bool:
+        return self._appears(self._shared, f"{int(self._name) + 1}/joined", seconds)
+
+    @staticmethod
+    def _appears(store: Any, key: str, seconds: float) -> bool:
+        give_up = time.monotonic() + seconds
+        with suppress(RuntimeError, OSError):
+            while not within(BRIEFLY, lambda: store.check([key])):
+                if time.monotonic() >= give_up:
+                    return False
+                time.sleep(0.1)
+            return True
+        return False
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 0-7, 12", kept short."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    names = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:16]]
+    one = len(runs) == 1 and runs[0][0] == runs[0][1]
+    return f"{'rank' if one else 'ranks'} {', '.join(names)}{', ...' if len(runs) > 16 else ''}"
+
+
+class Wait(NamedTuple):
+    round: int
+    step: str
+    since: float
+
+
+def _arrives(signal: Outcome, seconds: float) -> bool:
+    with suppress(Empty):
+        signal.get(timeout=seconds)
+        return True
+    return False
+
+
+class Monitor:
+    def __init__(self, store: Any, ranks: Sequence[int], rank: int) -> None:
+        self._store, self._ranks, self._rank = store, ranks, rank
+        self._watching = False
+        self._beats = 0
+        #: The round that this rank is in, if any.
+        self.wait: Wait | None = None
+        #: When a peer last said that it was still at work.
+        self.heard_at = 0.0
+
+    @contextmanager
+    def watching(self, timeout: float) -> Iterator[None]:
+        if self._watching or len(self._ranks) == 1:
+            yield
+            return
+        stop = Outcome()
+
+        def end() -> None:
+            self._watching = False
+            stop.put(None)
+
+        with Finally(end):
+            self._watching = True
+            thread = try_to_start(lambda: self._watch(stop, min(60.0, timeout / 3)), "watch")
+            yield
+        if thread:
+            thread.join(1)
+
+    def describe(self, wait: Wait) -> str:
+        def arrived() -> bytes:
+            key = f"here/{wait.round}"
+            return bytes(self._store.get(key)) if self._store.check([key]) else b""
+
+        try:
+            here = {self._rank, *map(int, within(BRIEFLY, arrived).split())}
+            missing = set(self._ranks) - here
+            awaited = name_ranks(missing) if missing else "the network"
+        except (RuntimeError, OSError):
+            awaited = "its peers and the rendezvous store"
+        text = f"waiting for {awaited} at {wait.step!r}"
+        if wait.round == 1:
+            text += "; is nemo_ckpt_fix loaded there, with the same fixes (mpirun needs -x)?"
+        return text
+
+    def _watch(self, stop: Outcome, warn_every: float) -> None:
+        tick, answered, warnings = warn_every / 4, None, 0
+        while not _arrives(stop, tick):
+            wait, now = self.wait, time.monotonic()
+            with suppress(RuntimeError, OSError):  # For the waiting thread to report.
+                if wait is None and now < STORAGE.until + tick:
+                    self._store.add("heartbeats", 1)
+                if wait is None or (waited := now - wait.since) < tick:
+                    continue
+                if (beats := self._store.add("heartbeats", 0)) != self._beats:
+                    self._beats, self.heard_at = beats, now
+                if answered != wait.round:
+                    answered, warnings = wait.round, 0
+                    self._store.append(f"here/{wait.round}", f"{self._rank} ")
+                if waited >= (warnings + 1) * warn_every:
+                    warnings += 1
+                    # One rank speaks for all that wait.
+                    if self._store.add(f"warned/{wait.round}/{warnings}", 1) == 1:
+                        logger.warning(
+                            "rank %d: %.0f s %s", self._rank, waited, self.describe(wait)
+                        )
+
 
 Merge = Callable[[Any, Any], Any]
 Split = Callable[[Any, range], Any]
@@ -36,7 +226,7 @@ LAST = "last"
 class ChannelClosed(BaseException):
     """A peer is dead, late or unlike us. Not an Exception, which upstream might swallow."""
 
-    def __init__(self, verdict: Verdict) -> None:
+    def __init__(self, verdict: CloseReason) -> None:
         super().__init__(verdict)
         self.verdict = verdict
 
@@ -75,17 +265,26 @@ def subtrees(index: int, size: int) -> list[range]:
     return found
 
 
+class Link(Protocol):
+    def send(self, peer: int, data: bytes, deadline: float) -> None: ...
+
+    def receive(self, peer: int, deadline: float) -> bytes | bytearray: ...
+
+    def close(self) -> None:
+        """Make every peer that waits on this rank fail at once."""
+
+
 class Channel:
     def __init__(
-        self, ranks: Sequence[int], rank: int, timeout: float, generation: Generation
+        self, ranks: Sequence[int], rank: int, timeout: float, generation: Generation, link: Link
     ) -> None:
         self.ranks, self.rank, self.timeout, self.generation = ranks, rank, timeout, generation
         self.index, self.size = ranks.index(rank), len(ranks)
-        self.link: Link = StoreLink(generation.store, self.index)
+        self.link = link
         self.monitor = Monitor(generation.store, ranks, rank)
         #: "local" for one rank, "gloo", or "nccl" if only the rounds themselves avoid the GPU.
         self.transport = "local"
-        self.closed: Verdict | None = None
+        self.closed: CloseReason | None = None
         #: What the ranks are doing, such as "saving '/a/b'".
         self.call = ""
         #: While the ranks arrive: the name of the note by which one says that it will not come.
@@ -155,14 +354,16 @@ class Channel:
             if self.awaited and time.monotonic() > wait.since + look_after:
                 look_after *= 2  # Thousands of ranks may be waiting.
                 if self.generation.has_note(self.awaited):
-                    raise ChannelClosed(Verdict("another rank has given it up", is_abandoned=True))
+                    raise ChannelClosed(
+                        CloseReason("another rank has given it up", is_abandoned=True)
+                    )
             return max(wait.since, self.monitor.heard_at) + self.timeout
 
         try:
             result: _Message = collect(outcome, deadline)
         except Empty:
             text = f"gave up after {self.timeout:g} s {self.monitor.describe(wait)}"
-            raise ChannelClosed(Verdict(text)) from None
+            raise ChannelClosed(CloseReason(text)) from None
         return result
 
     def _drain(self, limit: float) -> None:
@@ -188,7 +389,7 @@ class Channel:
             except (RuntimeError, OSError) as error:
                 detail = str(error).strip().partition("\n")[0][:200]
             text = f"rank {self.ranks[peer]} died or stopped answering at {wait.step!r} ({detail})"
-            raise ChannelClosed(Verdict(text, lost=self.ranks[peer]))
+            raise ChannelClosed(CloseReason(text, lost=self.ranks[peer]))
 
         def send(peer: int, message: _Message) -> None:
             data = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
@@ -238,10 +439,10 @@ class Channel:
         text = f"is at {theirs} while rank {self.rank} is at {ours}"
         return _Message(own.step, None, FailureReport((Failure(self.ranks[peer], text),)), patient)
 
-    def close(self, error: BaseException) -> Verdict:
+    def close(self, error: BaseException) -> CloseReason:
         """Hang up, so that no peer waits for this rank. Returns what all ranks will say."""
         text = f"rank {self.rank} was interrupted by {type(error).__name__}"
-        own = Verdict(text, is_abandoned=True)
+        own = CloseReason(text, is_abandoned=True)
         own = (error.verdict if isinstance(error, ChannelClosed) else own)._replace(call=self.call)
         # Not by `closed`: an interrupt may have cut an earlier try short.
         if self.size > 1 and not self._has_hung_up:

@@ -1,29 +1,246 @@
-"""Gives each process group its channel: made on first use, and forgotten with the group."""
+"""Connects the ranks of a process group, without the GPU, and gives the group its channel.
+
+The channel is made on first use, and is forgotten with the group. Its links go through the
+rendezvous store at first, and over gloo once the ranks have found an address that all can reach.
+"""
 
 import ctypes
 import hashlib
+import ipaddress
+import itertools
 import os
 import socket
+import stat
 import time
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from .. import log, settings
-from ..progress import DEFAULT_TIMEOUT
-from ..threads import within
+from ..deadlines import DEFAULT_TIMEOUT, within
 from ..version import __version__
-from . import network
-from .channel import Channel, ChannelClosed
-from .generation import BRIEFLY, Generation, Verdict
-from .links import GlooLink
-from .monitor import name_ranks
+from .channel import BRIEFLY, Channel, ChannelClosed, CloseReason, Generation, name_ranks
+
+#: gloo connects every pair of a group, which thousands of ranks cannot afford. Each edge of the
+#: binomial tree lies in one group of at most 2**_LEVEL_BITS ranks, and only those are connected.
+_LEVEL_BITS = 4
+_FRAME = 256
+_LENGTH = 8
+_NEVER_SENT = 1
+#: Under the 8 MiB that the store's libuv server accepts in one value.
+_STORE_VALUE = 4 << 20
+
+
+def blocks(rank: int, size: int) -> dict[int, range]:
+    """The small groups that a rank belongs to, by level."""
+    found = {}
+    for level in itertools.count():
+        stride = 1 << (level * _LEVEL_BITS)
+        if stride >= size or rank % stride:
+            break
+        first = rank - rank % (stride << _LEVEL_BITS)
+        members = range(first, min(first + (stride << _LEVEL_BITS), size), stride)
+        if len(members) > 1:
+            found[level] = members
+    return found
+
+
+def _left(deadline: float) -> timedelta:
+    return timedelta(seconds=max(deadline - time.monotonic(), 0.01))
+
+
+class GlooLink:
+    """Built on bare gloo backends, which torch's group numbering knows nothing of.
+
+    A group's own CPU backend is never borrowed: a time-out closes all of its connections.
+    """
+
+    def __init__(
+        self, store: Any, rank: int, size: int, timeout: float, address: str | None
+    ) -> None:
+        """With no address, torch goes by GLOO_SOCKET_IFNAME or the host's name."""
+        self._rank = rank
+        self._blocks = blocks(rank, size)
+        self._groups = {
+            level: self._connect(
+                dist.PrefixStore(f"gloo/{level}/{members[0]}", store),
+                members.index(rank), len(members), timeout, address,
+            )
+            for level, members in self._blocks.items()
+        }  # fmt: skip
+
+    @staticmethod
+    def _connect(store: Any, rank: int, size: int, timeout: float, address: str | None) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        if address is None:
+            return gloo(store, rank, size, timedelta(seconds=timeout))
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=address)]
+        options._timeout = timedelta(seconds=timeout)
+        return gloo(store, rank, size, options)
+
+    @classmethod
+    def probe(cls, address: str | None = None) -> str:
+        """Why gloo cannot listen on this machine, or ""."""
+        try:
+            cls._connect(dist.HashStore(), 0, 1, 10, address)
+        except Exception as error:
+            return str(error).strip().partition("\n")[0]
+        return ""
+
+    def greet(self, deadline: float) -> None:
+        """Use every group once: with TORCH_GLOO_LAZY_INIT, nothing has connected until then."""
+        for level in self._groups:
+            self._groups[level].barrier().wait(_left(deadline))
+
+    def send(self, peer: int, data: bytes, deadline: float) -> None:
+        message = bytearray(len(data).to_bytes(_LENGTH, "little"))
+        message += data
+        message += bytes(max(_FRAME - len(message), 0))
+        self._move("send", peer, memoryview(message)[:_FRAME], deadline)
+        if len(message) > _FRAME:
+            self._move("send", peer, memoryview(message)[_FRAME:], deadline)
+
+    def receive(self, peer: int, deadline: float) -> bytearray:
+        frame = bytearray(_FRAME)
+        self._move("recv", peer, memoryview(frame), deadline)
+        length = int.from_bytes(frame[:_LENGTH], "little")
+        inline = min(length, _FRAME - _LENGTH)
+        data = bytearray(length)
+        data[:inline] = frame[_LENGTH : _LENGTH + inline]
+        if length > inline:
+            self._move("recv", peer, memoryview(data)[inline:], deadline)
+        return data
+
+    def _move(self, verb: str, peer: int, buffer: memoryview, deadline: float) -> None:
+        level = (abs(peer - self._rank).bit_length() - 1) // _LEVEL_BITS
+        tensor = torch.frombuffer(buffer, dtype=torch.uint8)
+        index = self._blocks[level].index(peer)
+        if level not in self._groups:
+            raise ConnectionError("the link is closed")
+        # The group is never held in a local: a traceback would keep its sockets open.
+        getattr(self._groups[level], verb)([tensor], index, 0).wait(_left(deadline))
+
+    def close(self) -> None:
+        groups, self._groups = self._groups, {}
+        for level, group in groups.items():
+            for index, member in enumerate(self._blocks[level]):
+                # Only a time-out makes gloo close connections on which another thread waits.
+                with suppress(RuntimeError):
+                    if member != self._rank:
+                        nothing = torch.zeros(1, dtype=torch.uint8, device="cpu")
+                        group.recv([nothing], index, _NEVER_SENT).wait(_left(0))
+
+
+class StoreLink:
+    """Mailboxes in the rendezvous store: slow, but there before gloo is, and where it cannot be."""
+
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store, self._rank = store, rank
+        self._counts: dict[tuple[int, int], int] = defaultdict(int)
+
+    def _key(self, sender: int, receiver: int) -> str:
+        self._counts[sender, receiver] += 1
+        return f"mail/{sender}/{receiver}/{self._counts[sender, receiver]}"
+
+    def send(self, peer: int, data: bytes, deadline: float) -> None:
+        for start in range(0, len(data), _STORE_VALUE):
+            more = start + _STORE_VALUE < len(data)
+            part = bytes([more]) + data[start : start + _STORE_VALUE]
+            self._store.set(self._key(self._rank, peer), part)
+
+    def receive(self, peer: int, deadline: float) -> bytes:
+        part = self._take(peer, deadline)
+        return part[1:] + (self.receive(peer, deadline) if part[0] else b"")
+
+    def _take(self, peer: int, deadline: float) -> bytes:
+        key = self._key(peer, self._rank)
+        began = time.monotonic()
+        # Polled, because store.wait() holds the client's lock and so would stop the monitor.
+        while not self._store.check([key]):
+            waited = time.monotonic() - began
+            if time.monotonic() > deadline:
+                raise TimeoutError("no answer through the rendezvous store")
+            if waited > 0.5 and self._store.check(["over"]):
+                raise ConnectionError("it gave up")
+            time.sleep(min(0.0005 + waited / 10, 0.5))
+        value: bytes = self._store.get(key)
+        with suppress(RuntimeError):  # etcd's store cannot.
+            self._store.delete_key(key)
+        return value
+
+    def close(self) -> None:
+        """All that wait here see that the generation is over."""
+
+
+#: Descriptor and inode of each socket that a link has opened.
+_sockets: set[tuple[int, int]] = set()
+
+
+def route_to(host: str | None) -> str | None:
+    """This machine's address on the way to that host, unless that is loopback. Sends nothing."""
+    with suppress(OSError, ValueError):
+        family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            own = str(probe.getsockname()[0])
+        return None if ipaddress.ip_address(own).is_loopback else own
+    return None
+
+
+def named_address() -> str | None:
+    """The address that torch would choose, unless that serves this machine only."""
+    return route_to(socket.gethostname())
+
+
+def host_of(store: Any) -> str | None:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None)
+
+
+@contextmanager
+def kept_from_children() -> Iterator[None]:
+    """For connections made meanwhile. A data loader's copy of one would hide this rank's death."""
+    before = _open_sockets()
+    yield
+    now = _open_sockets()
+    _sockets.intersection_update(now)
+    for descriptor, inode in now - before:
+        with suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as copy:
+            # Another thread may have made a socket meanwhile, such as a pipe for a child.
+            if copy.family != socket.AF_UNIX and copy.getpeername():
+                _sockets.add((descriptor, inode))
+
+
+def _open_sockets() -> set[tuple[int, int]]:
+    found = set()
+    with suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):
+                if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                    found.add((descriptor, status.st_ino))
+    return found
+
+
+def _let_go() -> None:
+    while _sockets:
+        descriptor, inode = _sockets.pop()
+        with suppress(OSError), open(os.devnull, "rb") as nothing:
+            if os.fstat(descriptor).st_ino == inode:
+                os.dup2(nothing.fileno(), descriptor, inheritable=False)
+
+
+os.register_at_fork(after_in_child=_let_go)
+
 
 #: All ranks have arrived when gloo connects, so only an unreachable address takes this long.
 _CONNECT_TIMEOUT = 8.0
@@ -34,10 +251,17 @@ _stores: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 Census = dict[tuple[str, str, bool], list[int]]
 
 
+def _new_channel(
+    ranks: Sequence[int], rank: int, timeout: float, generation: Generation
+) -> Channel:
+    """Make a channel whose rounds go through the store, until gloo has connected."""
+    return Channel(ranks, rank, timeout, generation, StoreLink(generation.store, ranks.index(rank)))
+
+
 def alone(timeout: float | None = None) -> Channel:
     """A channel of this rank only. Its rounds send nothing."""
     rank, timeout = log.rank(), timeout or settings.current().timeout or DEFAULT_TIMEOUT
-    return Channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
+    return _new_channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
 
 
 def channel_of(
@@ -95,9 +319,9 @@ def subgroup_of(root: Channel, group: Any) -> Channel | None:
             root.subgroups[ranks] = alone(root.timeout)
         else:
             generation = Generation(root.generation.store, _digest(ranks), root.rank)
-            channel = Channel(ranks, root.rank, root.timeout, generation)
+            channel = _new_channel(ranks, root.rank, root.timeout, generation)
             keep = partial(root.subgroups.__setitem__, ranks, channel)
-            _set_up(channel, network.host_of(generation.store), keep)
+            _set_up(channel, host_of(generation.store), keep)
     root.subgroups[ranks].timeout = root.timeout
     return root.subgroups[ranks]
 
@@ -140,7 +364,7 @@ def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
     try:
         within(timeout, lambda: dist.broadcast_object_list(address, ranks[0], group))
     except TimeoutError as error:
-        raise ChannelClosed(Verdict(f"waiting for the address of a store: {error}")) from None
+        raise ChannelClosed(CloseReason(f"waiting for the address of a store: {error}")) from None
     return own or connect(*address)
 
 
@@ -155,11 +379,11 @@ def _open(
             generation = within(timeout, lambda: Generation.join(shared, rank))
         except (RuntimeError, OSError) as error:
             text = f"the rendezvous store does not answer, so its host died or hangs ({error})"
-            raise ChannelClosed(Verdict(text)) from None
-        channel = Channel(ranks, rank, timeout, generation)
+            raise ChannelClosed(CloseReason(text)) from None
+        channel = _new_channel(ranks, rank, timeout, generation)
         channel.call, channel.awaited = call, awaited
         try:
-            _set_up(channel, network.host_of(store), partial(_channels.__setitem__, group, channel))
+            _set_up(channel, host_of(store), partial(_channels.__setitem__, group, channel))
         except ChannelClosed as error:
             if not generation.is_stale():
                 raise ChannelClosed(channel.closed or error.verdict) from None
@@ -172,8 +396,8 @@ def _set_up(channel: Channel, store_host: str | None, keep: Callable[[], object]
     named = routed = None
     if not os.environ.get("GLOO_SOCKET_IFNAME"):
         with suppress(TimeoutError):  # A name server may not answer.
-            routed = within(BRIEFLY, lambda: network.route_to(store_host))
-            named = within(BRIEFLY, network.named_address)
+            routed = within(BRIEFLY, lambda: route_to(store_host))
+            named = within(BRIEFLY, named_address)
     try:
         with channel.monitor.watching(channel.timeout):
             # What an earlier job left in this generation can reach this round, and no later one.
@@ -184,7 +408,7 @@ def _set_up(channel: Channel, store_host: str | None, keep: Callable[[], object]
                 "find a network", own, lambda a, b: (a[0] or b[0], a[1] or b[1])
             )[0]
             # The store's host may know itself only by loopback, but has a route to its peers.
-            routed = routed or (offered and network.route_to(offered))
+            routed = routed or (offered and route_to(offered))
             addresses = [None] * (not offered or not nameless) + [routed] * bool(offered)
             if os.environ.get("GLOO_SOCKET_IFNAME"):
                 addresses = [None] * len(addresses)
@@ -208,7 +432,7 @@ def _compare_settings(channel: Channel) -> None:
             continue
         difference = f"ranks differ in {name}: {'; '.join(values)}"
         if not local:
-            raise ChannelClosed(Verdict(difference))
+            raise ChannelClosed(CloseReason(difference))
         if channel.index == 0:
             log.logger.warning("%s", difference)
 
@@ -232,7 +456,7 @@ def _connect_gloo(channel: Channel, addresses: list[str | None]) -> None:
         if problem := vote(GlooLink.probe(address)):
             continue
         try:
-            with network.kept_from_children():
+            with kept_from_children():
                 link = within(timeout + 1, connect)
         except (RuntimeError, OSError) as error:
             problem = str(error).strip().partition("\n")[0]

@@ -12,17 +12,15 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from .. import metrics, progress, settings
+from .. import deadlines, log, settings
+from ..errors import Combined, combine
 from ..log import logger, rank
-from ..stock_errors import Combined, combine
 from ..undo import Finally, interruptible
-from . import collectives, connect
-from .arrival import LeftBehind, Poll, meet
-from .attempt import Aborted, Attempt, current
-from .calls import ALONE, Call, resolved, shared_group
+from . import connect
+from .attempt import Aborted, Attempt, current, redirected
+from .calls import ALONE, LeftBehind, NumberedCall, Poll, Turn, meet, resolved, shared_group, turn
 from .channel import LAST, Channel, ChannelClosed
 from .failures import FailureReport, interruption, original
-from .turns import Turn, turn
 
 T = TypeVar("T")
 
@@ -50,7 +48,7 @@ class LockStep:
     #: The first rank returns only once all others know that the call has succeeded.
     leader_last: bool = False
     #: A save, a load or a poll. The ranks begin by proving that they are all in this one.
-    call: Call | Poll | None = None
+    call: NumberedCall | Poll | None = None
     #: The attempt that this rank may be leaving while its peers still wait in it.
     _unfinished: Attempt | None = field(default=None, init=False)
 
@@ -58,7 +56,7 @@ class LockStep:
     def run(self, body: Callable[[Attempt], T]) -> T:
         group = resolved(self.group)
         with ExitStack() as stack:
-            if isinstance(self.call, Call):
+            if isinstance(self.call, NumberedCall):
                 place = self.call.turn
                 place.wait(self.what, self.error, self.timeout)
             else:
@@ -100,7 +98,11 @@ class LockStep:
                     if place.awaits_peers:
                         continue
                     # This rank may have missed that call, and joined it in place of its next.
-                    if self.retry and isinstance(self.call, Call) and self.call.is_from_other_lines:
+                    if (
+                        self.retry
+                        and isinstance(self.call, NumberedCall)
+                        and self.call.is_from_other_lines
+                    ):
                         self._hang_up(error)
                         continue
                 if attempt and may_reconnect and not (attempt.has_met or number):
@@ -128,7 +130,7 @@ class LockStep:
             return outer.channels[group]
         awaited = self.call.note if self.call else ""
         root = connect.channel_of(group, self.timeout, self._name, awaited)
-        progress.set_timeout(root.later_timeout or root.timeout)
+        deadlines.set_timeout(root.later_timeout or root.timeout)
         return root
 
     def _try(
@@ -136,7 +138,7 @@ class LockStep:
     ) -> T:
         root = attempt.root
         stack.enter_context(attempt.entered())
-        stack.enter_context(collectives.redirected(attempt))
+        stack.enter_context(redirected(attempt))
         stack.enter_context(root.monitor.watching(root.timeout))
         if self.call:
             meet(attempt, self.call)
@@ -223,7 +225,7 @@ class LockStep:
                 "rank %d: %s met a transient error (%s); freeing memory, retry %d of %d in %.1f s",
                 root.rank, self.what, report, attempt.number + 1, config.retries, pause,
             )  # fmt: skip
-        metrics.emit("retry", self.path, error=str(report), retry=attempt.number + 1)
+        log.emit("retry", self.path, error=str(report), retry=attempt.number + 1)
         if own is not None:
             traceback.clear_frames(original(own).__traceback__)
             traceback.clear_frames(own.__traceback__)

@@ -8,8 +8,7 @@ import torch.distributed as dist
 
 from .. import settings
 from ..distributed import headroom
-from ..distributed.attempt import Attempt
-from ..distributed.collectives import to_bytes
+from ..distributed.attempt import Attempt, to_bytes
 from ..settings import MIB
 from ..transfer.host_copy import HostCopy, Target
 

@@ -17,8 +17,8 @@ from ..distributed import calls
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..patching import gates
-from ..storage import locate
-from ..transfer import gpu
+from ..storage.paths import locate
+from ..transfer import buffers
 from ..undo import interruptible, overriding, setting
 from . import catalog
 from .dcp import shutdown
@@ -51,7 +51,7 @@ def save(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     )
 
 
-def _save(call: calls.Call, wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+def _save(call: calls.NumberedCall, wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
     given = gates.bind(wrapped, args, kwargs).arguments
     is_known = hasattr(manager, "local_ckpt_dir") and not gates.changed(manager, "_save_fn")
     if not (is_known and catalog.is_applied(catalog.LOCAL)):
@@ -85,10 +85,10 @@ def _save_as_upstream(manager: Any, is_async: bool, call: Any) -> Any:
     write_all = manager._save_fn
 
     def write_once_copied(*args: Any, **kwargs: Any) -> Any:
-        gpu.wait_for_all()
+        buffers.wait_for_gpus()
         return write_all(*args, **kwargs)
 
-    gpu.wait_for_all()
+    buffers.wait_for_gpus()
     if is_async:  # That waits by itself, and pickles the method for its worker.
         return call()
     with overriding(manager, _save_fn=write_once_copied):

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 from ..errors import Damage, Unknown
-from . import layout, opcodes, unpickler
+from . import layout, pickles
 
 #: Later releases keep under this key, among the records, what earlier ones put in common.pt.
 COMMON_KEY = b"common_state/shard_0_1"
@@ -76,13 +76,13 @@ def _dtype(tensor: Any) -> str:
 
 
 def _mapping(mapping: Any) -> Any:
-    return mapping.entries or {} if isinstance(mapping, unpickler.Stub) else mapping
+    return mapping.entries or {} if isinstance(mapping, pickles.Stub) else mapping
 
 
 def holds_common_state(stream: IO[bytes]) -> bool:
     """Whether an index is known to have COMMON_KEY. Nothing is unpickled."""
     with suppress(Damage, Unknown):
-        for at in range(0, opcodes.find_end(stream), _CHUNK):
+        for at in range(0, pickles.find_end(stream), _CHUNK):
             stream.seek(at)
             if COMMON_KEY in stream.read(_CHUNK + len(COMMON_KEY)):
                 return True

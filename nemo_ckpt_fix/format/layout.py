@@ -1,6 +1,8 @@
-"""The names in a checkpoint directory, and which of them are provably a checkpoint's own."""
+"""The files in a checkpoint directory: their names, which are its own, and their size limits."""
 
+import errno
 import itertools
+import posixpath
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -95,3 +97,38 @@ def files_with_tags(names: list[str], tags: set[str], hint: str) -> list[str]:
 
 def own_files(names: list[str]) -> list[str]:
     return [*(name for name in names if name in SMALL_FILES), *data_files(names)]
+
+
+_MIB, _GIB = 1 << 20, 1 << 30
+
+#: How large each file may be that is read whole, by us or by upstream. Data files have no limit.
+_SIZE_LIMITS = {
+    INDEX: 16 * _GIB,
+    COMMON: 16 * _GIB,
+    MANIFEST: 256 * _MIB,
+    MARKER: _MIB,
+    NOTE: _MIB,
+    "commit.json": 64 * _MIB,
+    "latest_checkpointed_iteration.txt": _MIB,
+    "latest_train_state.pt": 64 * _MIB,
+    "train_state.pt": 64 * _MIB,
+    "run_config.yaml": 64 * _MIB,
+    "args.json": 64 * _MIB,
+    "ckpt_contents.json": 64 * _MIB,
+    "fsdp_config.json": 64 * _MIB,
+    "io.json": 64 * _MIB,
+    "training_info.json": 64 * _MIB,
+}
+
+
+class Refused(OSError):
+    """A file is past its limit, or is no regular file. That proves nothing about its checkpoint."""
+
+
+def check_size_limit(path: str, size: int) -> None:
+    """Raise Refused if a file of that name must not have that size."""
+    name = posixpath.basename(path)
+    limit = _MIB if name.startswith(SPARED_PREFIX) else _SIZE_LIMITS.get(name)
+    if limit is not None and size > limit:
+        text = f"it has {size:,} bytes, and the limit for such a file is {limit // _MIB:,} MiB"
+        raise Refused(errno.EFBIG, text, path)

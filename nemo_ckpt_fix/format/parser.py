@@ -10,9 +10,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
 from ..errors import Damage, Unknown
-from . import unpickler
-from .crc import checksum
-from .records import DTYPES, framing, record_crc
+from . import pickles
+from .records import DTYPES, checksum, framing, record_crc
 
 #: Returns that many bytes from that offset, or fewer at the end. Its OSErrors pass through.
 Read = Callable[[int, int], bytes]
@@ -217,11 +216,11 @@ class Record:
         """Return what it holds, as stubs. A long pickle is no bare tensor, and is not read."""
         entry = self._entries().get("data.pkl")
         if entry is None or entry.file_size > _MAX_PICKLE:
-            return unpickler.Stub()
+            return pickles.Stub()
         data = self._small(entry)
         with suppress(Damage, Unknown):  # The entry's CRC decides that, not our unpickler.
-            return unpickler.load(io.BytesIO(data))
-        return unpickler.Stub()
+            return pickles.load(io.BytesIO(data))
+        return pickles.Stub()
 
     def layout(self) -> Layout | None:
         """None for anything but one contiguous tensor. Checks all but the data's CRC."""

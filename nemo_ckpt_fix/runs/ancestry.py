@@ -5,26 +5,17 @@ Steps without a seal, or without a common past, prove nothing about each other.
 """
 
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
-from ..format.lineage import Lineage
-from ..format.seal import Seal
+from ..format.seal import Lineage, Seal
 from ..storage import small_files
-from ..storage.paths import StoragePath
 from . import files
-from .frameworks import MAX_DEPTH, Step
+from .frameworks import MAX_DEPTH, Step, part_of
 
 #: By each checkpoint's part of a step. verl's actor and critic are saved by different jobs.
 Seals = dict[str, Seal]
 Relation = Callable[[Lineage, Lineage], bool]
-
-
-def part_of(step: Step, checkpoint: StoragePath) -> str:
-    """Return a checkpoint's path within its step, in a form that is the same for every step."""
-    part = os.path.relpath(checkpoint.path, step.path.path)
-    return "." if part.startswith("iter_") else part  # ms-swift repeats the step's number here.
 
 
 def seals_of(step: Step) -> Seals:

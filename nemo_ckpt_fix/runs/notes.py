@@ -2,8 +2,7 @@
 
 import json
 
-from ..format.layout import INDEX, MARKER, NOTE
-from ..format.limits import Refused
+from ..format.layout import INDEX, MARKER, NOTE, Refused
 from ..storage import verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, check_twice

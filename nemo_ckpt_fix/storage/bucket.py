@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import multistorageclient as msc
 
-from .. import progress, threads
-from ..progress import STORAGE
+from .. import deadlines
+from ..deadlines import STORAGE
 from .local import LocalPath
 from .paths import Buffer, Sink, Source, Status, StoragePath, with_retries
 
@@ -51,12 +51,12 @@ class BucketPath(StoragePath):
         """Make one request, given the client and the key, that moves that many bytes."""
         global _is_stalled
         client, key = msc.resolve_storage_client(self.path)
-        seconds = progress.timeout()
+        seconds = deadlines.timeout()
         if _is_stalled:
             seconds = min(seconds, _TIMEOUT_WHEN_STALLED)
         STORAGE.note(size)
         try:
-            result = threads.within(seconds + size / progress.SLOWEST, lambda: call(client, key))
+            result = deadlines.within(seconds + size / deadlines.SLOWEST, lambda: call(client, key))
         except TimeoutError as error:
             _is_stalled = True
             raise TimeoutError(f"{self.path!r}: {error}") from None
@@ -217,6 +217,6 @@ class _Sink(Sink):
     def abandon(self) -> None:
         stream, self._stream, self._buffer = self._stream, None, io.BytesIO()
         if stream is not None:
-            threads.try_to_start(
-                lambda: threads.deliver(threads.Outcome(), stream.discard), "abort"
+            deadlines.try_to_start(
+                lambda: deadlines.deliver(deadlines.Outcome(), stream.discard), "abort"
             )

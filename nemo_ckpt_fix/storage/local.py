@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import shutil
 import stat
@@ -12,8 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..format.limits import Refused
-from . import in_memory
+from ..format.layout import Refused
 from .paths import Buffer, Sink, Source, Status, StoragePath, name_file, with_retries
 
 #: In one call to readv() or writev().
@@ -207,13 +207,13 @@ class _Sink(Sink):
 
     def begin_write(self, parts: Sequence[Buffer]) -> Callable[[], object]:
         descriptor, offset = self._stream.fileno(), self._size
-        if not in_memory.is_in_memory(descriptor):
+        if not is_in_memory(descriptor):
             return super().begin_write(parts)
         self._size += sum(map(len, parts))
         os.ftruncate(descriptor, self._size)
 
         def fill() -> None:
-            if in_memory.copy_into(descriptor, offset, parts):
+            if copy_into(descriptor, offset, parts):
                 return
             left, at = list(parts), offset  # This also finds out what the matter is.
             while left := _after(left, 0):
@@ -259,3 +259,46 @@ def _after(parts: list[Any], done: int) -> list[Any]:
             return [memoryview(part)[done:], *parts[index + 1 :]]
         done -= len(part)
     return []
+
+
+_TMPFS = 0x01021994
+_STATFS_WORDS = 32
+
+
+def is_in_memory(descriptor: int) -> bool:
+    status = (ctypes.c_long * _STATFS_WORDS)()  # The first is the type of the file system.
+    return _libc.fstatfs(descriptor, status) == 0 and bool(status[0] == _TMPFS)
+
+
+def copy_into(descriptor: int, offset: int, parts: Sequence[Buffer]) -> bool:
+    """Put these at an offset of a file that is long enough already. Returns whether it worked."""
+    start = offset - offset % mmap.PAGESIZE
+    try:
+        # A mapping needs the right to read.
+        with open(f"/proc/self/fd/{descriptor}", "r+b", buffering=0) as file:
+            mapping = mmap.mmap(file.fileno(), offset - start + sum(map(len, parts)), offset=start)
+    except (OSError, ValueError):
+        return False
+    with mapping:
+        target = _address(memoryview(mapping)) + offset - start
+        for first in range(0, len(parts), _MAX_BUFFERS):
+            some = [part for part in parts[first : first + _MAX_BUFFERS] if len(part)]
+            if not _copy(some, target):
+                return False
+            target += sum(map(len, some))
+    return True
+
+
+def _copy(parts: Sequence[Buffer], target: int) -> bool:
+    size, word = sum(map(len, parts)), ctypes.c_size_t
+    sources = [each for part in parts for each in (_address(part), len(part))]
+    # Each is an array of struct iovec, and its length.
+    local = (word * len(sources))(*sources), word(len(parts))
+    remote = (word * 2)(target, size), word(1)
+    return bool(_libc.process_vm_writev(os.getpid(), *local, *remote, word(0)) == size)
+
+
+def _address(part: Buffer) -> int:
+    if isinstance(part, bytes):
+        return ctypes.cast(ctypes.c_char_p(part), ctypes.c_void_p).value or 0
+    return ctypes.addressof(ctypes.c_char.from_buffer(part))

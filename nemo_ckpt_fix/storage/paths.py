@@ -11,13 +11,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, ClassVar, NamedTuple, TypeVar
 
-from .. import log, metrics, settings
+from .. import log, settings
+from ..deadlines import STORAGE
 from ..errors import is_transient_io_error
-from ..format import limits
-from ..format.crc import crc32
-from ..progress import STORAGE
+from ..format import layout
+from ..format.records import crc32
 
 T = TypeVar("T")
 Buffer = memoryview | bytes
@@ -175,7 +176,7 @@ class StoragePath(ABC):
     def source(self) -> Source:
         """Open a file for reading, unless it is past the limit for its name."""
         source = self.open_source()
-        limits.check(self.path, source.size)
+        layout.check_size_limit(self.path, source.size)
         return source
 
     def open(self) -> IO[bytes]:
@@ -211,6 +212,20 @@ class StoragePath(ABC):
                 for name in self.listdir():
                     (self / name).remove_tree()
             self.rmdir()
+
+
+def locate(path: object, *, through_client: bool = False) -> StoragePath:
+    """Find the storage behind a path. multi-storage-client can map any path to a bucket."""
+    from .local import LocalPath
+
+    if isinstance(path, StoragePath):
+        return path
+    if through_client:
+        from .bucket import BucketPath
+
+        if found := BucketPath.of(str(path)):
+            return found
+    return LocalPath(str(Path(str(path).removeprefix("file://") if through_client else str(path))))
 
 
 class Stream(io.RawIOBase):
@@ -253,7 +268,7 @@ def should_retry(error: BaseException, retry: int, action: str) -> bool:
     log.logger.warning(
         "rank %d: %s; %s, retry %d of %d", log.rank(), error, action, retry + 1, config.retries
     )
-    metrics.emit("retry", getattr(error, "filename", None) or "", error=str(error), retry=retry + 1)
+    log.emit("retry", getattr(error, "filename", None) or "", error=str(error), retry=retry + 1)
     time.sleep(config.pause(retry))
     return True
 

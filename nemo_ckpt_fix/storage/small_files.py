@@ -3,12 +3,12 @@
 from contextlib import suppress
 
 from ..errors import Damage, Unknown
-from ..format import index, layout, marker, opcodes, parser, seal
+from ..format import index, layout, parser, pickles, seal, text
 from ..format.layout import COMMON, INDEX, MARKER
 from ..format.seal import Checksum
+from .commit import pending
 from .paths import StoragePath
 from .report import MISSING, Report
-from .stage import pending
 
 NOT_ITS_OWN = "is not this save's, but would be loaded in place of the common state in the index"
 
@@ -22,9 +22,9 @@ def check(report: Report) -> bool:
         if not (folder / MARKER).exists():
             return _check_without_marker(report, of_index)
         fields = check_marker(report, _megatrons_seal(of_index))
-        if (backend := fields["sharded_backend"]) != marker.TORCH_DIST and not of_index.seal:
+        if (backend := fields["sharded_backend"]) != text.TORCH_DIST and not of_index.seal:
             report.note(f"the {backend} format has no checksums: only its completeness was checked")
-            if backend == marker.ZARR:
+            if backend == text.ZARR:
                 check_common(report, in_index=False)
             return False
     report.merge(of_index)
@@ -85,7 +85,7 @@ def check_index(report: Report) -> None:
         return
     with report.checking(INDEX), (report.path / INDEX).open() as stream:
         if report.seal is None:
-            end = opcodes.find_end(stream)
+            end = pickles.find_end(stream)
             if not report.unrecognized:  # A seal may have lost its tail.
                 report.seal = seal.read_at(stream, end)
         if report.seal and (sealed := report.seal.small_files.get(INDEX)):
@@ -97,9 +97,9 @@ def check_index(report: Report) -> None:
 def check_marker(report: Report, sealed: seal.Seal | None = None) -> dict[str, object]:
     """Return the marker's fields. Raises Damage or Unknown."""
     data = (report.path / MARKER).read()
-    fields = marker.parse(data)
+    fields = text.parse_marker(data)
     as_sealed = sealed and sealed.small_files.get(MARKER) == Checksum.of(data)
-    if not as_sealed and (unknown := marker.unknown_fields(fields, new_ones_too=bool(sealed))):
+    if not as_sealed and (unknown := text.unknown_marker_fields(fields, new_ones_too=bool(sealed))):
         # It has no room for a save's id, so an edit cannot be told from damage.
         if sealed:
             raise Unknown(f"it has changed since the save, and now says {unknown!r:.200}")

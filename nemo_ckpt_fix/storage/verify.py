@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import threads
+from .. import deadlines
 from ..errors import Damage, Unknown
-from ..format import index, layout, parser, unpickler
+from ..format import index, layout, parser, pickles
 from ..format.index import Entry
 from ..format.layout import INDEX, MARKER
-from . import locate, small_files
-from .paths import Source, StoragePath
+from . import small_files
+from .paths import Source, StoragePath, locate
 from .report import Report, check_twice
 
 _THREADS = 16
@@ -56,7 +56,7 @@ def verify(
     def check(batch: list[Entry]) -> Report:
         return check_twice(path, lambda part: check_records(part, batch, quick, tick))
 
-    with threads.Pool("verify", _THREADS) as pool:
+    with deadlines.Pool("verify", _THREADS) as pool:
         try:
             for batch in _batches(files.values()):
                 pool.submit(functools.partial(check, batch))
@@ -127,7 +127,7 @@ def _indexed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
 
 def _load_index(folder: StoragePath) -> Any:
     with (folder / INDEX).open() as stream:
-        return unpickler.load(stream)
+        return pickles.load(stream)
 
 
 def _check_size(

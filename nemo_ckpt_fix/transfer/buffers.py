@@ -1,20 +1,30 @@
-"""Host memory for copies from the GPU: equal slabs, pinned where possible, and a bounded pool."""
+"""The host memory through which tensors move between the GPU and storage.
+
+It comes in equal slabs, pinned where possible, which a pool keeps for the next save while memory
+allows. A pipeline passes a ring of slabs between threads, in either direction. The functions that
+wait for the GPU keep those copies in order with the caller's own work.
+"""
 
 import ctypes
 import functools
 import mmap
 import os
+import re
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, cast
 
 import torch
 
-from .. import log, settings, threads
+from .. import deadlines, log, settings
+from ..deadlines import Progress
 from ..format import records
 from ..settings import MIB
 from ..undo import holding
-from . import memory
 
 SLAB = 16 * MIB
 _PORTABLE = 1  # cudaHostRegisterPortable
@@ -54,7 +64,7 @@ def _unpin(keep_mapped: Any, address: int, owner: int, gpu: int) -> None:
             torch.cuda.cudart().cudaHostUnregister(address)
 
 
-class Pool:
+class SlabPool:
     """Pinning is slower than copying, so pinned slabs are kept for the next save."""
 
     def __init__(self) -> None:
@@ -83,7 +93,7 @@ class Pool:
         with holding(self._lock):
             limit = self._largest if keep_mb is None else keep_mb * MIB // SLAB
             self._free += pinned[: max(limit - len(self._free), 0)]
-        if self._free and memory.is_short():
+        if self._free and is_memory_short():
             log.warn_once("rank %d: memory is short, so no buffers are kept", log.rank())
             self.release()
 
@@ -106,12 +116,12 @@ def _pin(slabs: list[Slab], device: torch.device) -> None:
 
     # On other threads even for one slab: CUDA keeps a failure as the calling thread's last
     # error, and the training loop's next kernel launch would report it as its own.
-    threads.run_all("pin", [functools.partial(pin, slab) for slab in slabs], thread_count())
+    deadlines.run_all("pin", [functools.partial(pin, slab) for slab in slabs], thread_count())
     if failed.is_set():
         log.logger.warning("rank %d: cannot pin host memory; copying without it", log.rank())
 
 
-POOL = Pool()
+POOL = SlabPool()
 
 _RANKS_ON_NODE = (
     "LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS",
@@ -173,3 +183,132 @@ def to_host(tensor: torch.Tensor) -> torch.Tensor:
         flat = tensor.as_strided((span,), (1,)).cpu()
         return flat.as_strided(tensor.shape, tensor.stride()).contiguous()
     return tensor.to("cpu", copy=True)
+
+
+class Pipeline(deadlines.Pool):
+    """Threads, and a ring of slabs that they and the caller pass between them.
+
+    Every wait ends once `work` has stood still for the deadline, with `stalled` as its message.
+    """
+
+    def __init__(
+        self, name: str, size: int, work: Progress, stalled: str, slabs: int = 0,
+        device: torch.device | None = None,
+    ) -> None:  # fmt: skip
+        self._work, self._stalled = work, stalled
+        self._free: SimpleQueue[tuple[Slab, Sequence[torch.cuda.Event]]] = SimpleQueue()
+        for slab in POOL.take(slabs, device):
+            self.release(slab)
+        work.note()
+        super().__init__(name, size, work.deadline)
+
+    @property
+    def free(self) -> int:
+        return self._free.qsize()
+
+    def acquire(self) -> Slab:
+        """Wait for a slab that neither a thread nor a GPU is using."""
+        slab, copies = self._wait(functools.partial(deadlines.collect, self._free, self._deadline))
+        for copy in copies:
+            copy.synchronize()
+        return cast(Slab, slab)
+
+    def release(self, slab: Slab, copies: Sequence[torch.cuda.Event] = ()) -> None:
+        """Give a slab back. `copies` are those that a GPU has yet to make from it."""
+        self._free.put((slab, copies))
+
+    def next_result(self) -> Any:
+        return self._wait(super().next_result)
+
+    def finish(self) -> None:
+        """Wait for all work, and keep the slabs. After an error they may be in use, and are not."""
+        self.results()
+        POOL.give([self.acquire() for _ in range(self.free)])
+        self._work.note()
+
+    def _wait(self, wait: Callable[[], Any]) -> Any:
+        try:
+            return wait()
+        except Empty:
+            raise TimeoutError(f"{self._stalled} for {deadlines.timeout():g} s") from None
+
+
+_CAPTURE_MODE_RELAXED = 2
+
+
+def wait_for_gpus() -> None:
+    """Wait for every stream of every GPU that this process uses.
+
+    Where a tensor lies does not say what is producing it: one in host memory may be the target of
+    a copy that is still queued. That may be behind a collective which never ends.
+    """
+    if not torch.cuda.is_initialized():
+        return
+    try:
+        deadlines.within(deadlines.timeout(), _synchronize)
+    except TimeoutError as error:
+        raise TimeoutError(f"the GPU has not finished its queued work: {error}") from None
+
+
+def _synchronize() -> None:
+    # Waiting for a GPU that has no context would make one. torch has no public way to ask.
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", torch.cuda.memory_reserved)
+    for gpu in filter(has_context, range(torch.cuda.device_count())):
+        torch.cuda.synchronize(gpu)
+
+
+def current_gpu() -> int | None:
+    """Return the caller's GPU, for a thread of ours that would otherwise make a context on 0."""
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+
+def ignore_graph_captures() -> None:
+    """Keep this thread's CUDA calls from failing a graph capture on another thread."""
+    if torch.cuda.is_initialized() and torch.version.cuda:
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+MEMINFO, OWN_CGROUPS, CGROUPS = map(Path, ("/proc/meminfo", "/proc/self/cgroup", "/sys/fs/cgroup"))
+
+#: Memory is short once less than this share of it can be had.
+_RESERVE = 0.1
+#: By a cgroup's controllers: its files of the limit and the usage, and how its totals' names begin.
+_VERSIONS = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
+
+
+def is_memory_short() -> bool:
+    return any(available < _RESERVE * total for available, total in (*_host(), *_cgroups()))
+
+
+def _numbers(file: Path) -> dict[str, int]:
+    found = re.findall(r"^(\w+):? +(\d+)", file.read_text(), re.MULTILINE)
+    return {name: int(value) for name, value in found}
+
+
+def _host() -> Iterator[tuple[int, int]]:
+    with suppress(OSError, KeyError):
+        numbers = _numbers(MEMINFO)
+        yield numbers["MemAvailable"], numbers["MemTotal"]
+
+
+def _cgroups() -> Iterator[tuple[int, int]]:
+    """Yield what is available and the limit, for each cgroup that holds us and has one."""
+    with suppress(OSError):
+        for line in OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers in _VERSIONS:
+                # Slurm limits a parent, and a container sees its own cgroup as the root.
+                for each in (own := Path(path.lstrip("/")), *own.parents):
+                    yield from _cgroup(CGROUPS / controllers / each, *_VERSIONS[controllers])
+
+
+def _cgroup(folder: Path, limit: str, usage: str, prefix: str) -> Iterator[tuple[int, int]]:
+    with suppress(OSError, ValueError, KeyError):  # A limit of "max" is no number.
+        total, used = (int((folder / name).read_text()) for name in (limit, usage))
+        numbers = _numbers(folder / "memory.stat")
+        cached = numbers[f"{prefix}active_file"] + numbers[f"{prefix}inactive_file"]
+        yield total - used + cached, total

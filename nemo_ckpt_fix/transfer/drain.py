@@ -9,11 +9,10 @@ from typing import Any
 import torch
 
 from .. import settings
-from ..progress import Progress
+from ..deadlines import Progress
 from ..settings import MIB
-from . import buffers, gpu, segments
-from .buffers import SLAB, Slab
-from .pipeline import Pipeline
+from . import buffers, segments
+from .buffers import SLAB, Pipeline, Slab
 
 #: Slabs under way at once. Training's torch.cuda.synchronize() has to wait for that many.
 _BATCH = 8
@@ -85,7 +84,7 @@ class Drain:
             return
         _latest = self
         with Pipeline("drain", 1, Progress(), "the snapshot has not left the GPU") as pipeline:
-            pipeline.submit(gpu.ignore_graph_captures)
+            pipeline.submit(buffers.ignore_graph_captures)
             for start in range(0, len(held), _BATCH):
                 pipeline.submit(functools.partial(self._move, self._gpu, held[start:][:_BATCH]))
             pipeline.submit(self._drained.set)

@@ -9,8 +9,7 @@ from queue import Empty, SimpleQueue
 
 import torch
 
-from ..progress import STORAGE
-from ..threads import Outcome, collect
+from ..deadlines import STORAGE, Outcome, collect
 from . import buffers
 from .segments import Deferred
 

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..progress import Progress
+from ..deadlines import Progress
 from . import buffers
-from .buffers import SLAB
-from .pipeline import Pipeline
+from .buffers import SLAB, Pipeline
 
 _HUGE_PAGE = 2 << 20
 #: A Python that was built for old kernels, as conda's is, may not have the name.

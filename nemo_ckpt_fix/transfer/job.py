@@ -12,12 +12,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from .. import progress, threads
+from .. import deadlines
+from ..deadlines import STORAGE, Progress
 from ..errors import NotRetryable
 from ..format.seal import SealedFile
-from ..progress import STORAGE, Progress
 from ..storage.paths import StoragePath
-from . import gpu
+from . import buffers
 
 _EMPTY = object()
 _slots: "weakref.WeakValueDictionary[str, Slot]" = weakref.WeakValueDictionary()
@@ -54,7 +54,7 @@ class Job:
         #: Of its save, if that is an async one of all ranks, which has to be finalized by all.
         self.save_id = ""
         self._slot = Slot()
-        self._gpu = gpu.current()
+        self._gpu = buffers.current_gpu()
         self._is_started = False
         self._leader: threading.Thread | None = None
         self._wrapper: threading.Thread | None = None
@@ -119,7 +119,7 @@ class Job:
         """Wait that long at most. A job that has written nothing for the timeout fails."""
         if self.running and (thread := self._awaited()):
             thread.join(seconds)
-        timeout = timeout or progress.timeout()
+        timeout = timeout or deadlines.timeout()
         if self.running and time.monotonic() > self.progress.until + timeout:
             self._stop(TimeoutError(f"nothing written to {str(self.folder)!r} for {timeout:g} s"))
 
@@ -170,10 +170,10 @@ def _start(target: Callable[[], object]) -> threading.Thread | None:
     """Run it on a daemon thread, or here and now if Python is exiting and starts none."""
 
     def run() -> None:
-        gpu.ignore_graph_captures()
+        buffers.ignore_graph_captures()
         target()
 
-    if (thread := threads.try_to_start(run, "write")) is None:
+    if (thread := deadlines.try_to_start(run, "write")) is None:
         target()
     return thread
 

@@ -14,7 +14,7 @@ import torch
 
 from .. import settings
 from ..format import records
-from ..format.crc import checksum
+from ..format.records import checksum
 from ..settings import MIB
 from . import buffers
 from .buffers import SLAB, Slab

@@ -7,19 +7,18 @@ from typing import Any
 
 import torch
 
+from ..deadlines import Progress
 from ..errors import is_transient_io_error
 from ..format import records
-from ..format.crc import join_crcs
+from ..format.records import join_crcs
 from ..format.seal import SealedFile
-from ..progress import Progress
-from ..storage.data_files import DataFiles
+from ..storage.commit import DataFiles
 from ..storage.paths import Buffer, Sink, StoragePath, name_file, should_retry
-from . import buffers, gpu
-from .buffers import POOL, Slab
+from . import buffers
+from .buffers import POOL, Pipeline, Slab
 from .drain import Drain
 from .feeder import Feeder
 from .job import ACTIVE, Job, Location, Written
-from .pipeline import Pipeline
 from .segments import Prepared, Segment, batches
 
 #: How long to wait for a thread that is stuck in a system call before leaving it behind.
@@ -135,7 +134,7 @@ class WriteJob(Job):
         """Copy every value to memory that only this job can see."""
         segments = self._segments()
         on_gpus = [segment for segment in segments if segment.gpu]
-        gpu.wait_for_all()
+        buffers.wait_for_gpus()
         count = sum(each.size > 0 for each in segments)
         slabs = POOL.take(count, on_gpus[0].gpu if on_gpus else None)
         unused, drain = iter(slabs), Drain(len(on_gpus))
@@ -144,7 +143,7 @@ class WriteJob(Job):
                 segment.snapshot(next(unused) if segment.size else None, drain.copy)
             drain.send()
         finally:
-            gpu.wait_for_all()
+            buffers.wait_for_gpus()
         drain.start()
         self._snapshot, self._drain = slabs, drain
         ACTIVE.add(self)

@@ -16,8 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 from nemo_ckpt_fix import cli
-from nemo_ckpt_fix.testing import shims
-from nemo_ckpt_fix.testing.ranks import Job
+from nemo_ckpt_fix.demo.ranks import Ranks
 
 ROOT = Path(__file__).resolve().parents[2]
 #: How long a stock rank may outlast its peer before it counts as hung.
@@ -29,15 +28,13 @@ in_rank = pytest.MonkeyPatch()
 def launch(function, *, settings=None, env=None, **options):
     """Each rank's Outcome."""
     named = {f"NEMO_CKPT_FIX_{name.upper()}": value for name, value in (settings or {}).items()}
-    job = Job(env={"NEMO_CKPT_FIX_BACKOFF": 0.01, **named, **(env or {})}, **options)
+    job = Ranks(env={"NEMO_CKPT_FIX_BACKOFF": 0.01, **named, **(env or {})}, **options)
 
     def on_rank(rank):
         logging.root.handlers.clear()  # They write to pytest's streams, not to the rank's log.
         # Python 3.10 can deadlock in fork() while a gloo thread tidies up after a
         # collective. That is a real hang of stock's, but never the one that a test is about.
         os.register_at_fork(before=lambda: time.sleep(0.02))
-        if job.backend == "gloo":
-            shims.without_gpu()
         return function(rank)
 
     gc.freeze()  # Or a rank's first collection would walk, and so copy, all that it inherited.

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 from unittest import mock
 
-from nemo_ckpt_fix.storage import stage
+from nemo_ckpt_fix.storage import commit
 from nemo_ckpt_fix.storage.paths import Sink, Source, Status, StoragePath
 
 DIRECTORY = None
@@ -158,7 +158,7 @@ class System:
 
     @contextmanager
     def installed(self):
-        with mock.patch.object(stage, "time", self), mock.patch.object(stage, "logger"):
+        with mock.patch.object(commit, "time", self), mock.patch.object(commit, "logger"):
             yield self
 
     def run(self, function, tree):

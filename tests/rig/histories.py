@@ -10,8 +10,8 @@ from unittest import mock
 
 import torch
 
-from nemo_ckpt_fix.checkpoint.lineage import HISTORY
 from nemo_ckpt_fix.runs import trackers
+from nemo_ckpt_fix.runs.history import HISTORY
 from rig import damage, mcore
 
 

@@ -28,7 +28,7 @@ def at_line(number):
 
     def trace(frame, event, _):
         name = frame.f_code.co_filename
-        if not name.startswith(_WATCHED) or "/testing/" in name:
+        if not name.startswith(_WATCHED) or "/demo/" in name:
             return None
         if event == "line" and lines.add() == number:
             print(f"interrupting line {number}: {name}:{frame.f_lineno}", flush=True)

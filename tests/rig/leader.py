@@ -1,7 +1,7 @@
 """The end of a save on a single rank: the calls to storage, in the order of clean_up.py."""
 
 from nemo_ckpt_fix.storage import stock_names
-from nemo_ckpt_fix.storage.data_files import DataFiles
+from nemo_ckpt_fix.storage.commit import DataFiles
 
 
 def clean_up(commit, old, new):

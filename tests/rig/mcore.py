@@ -12,14 +12,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.demo import shims
 from rig import HANG, launch, reloaded, run
 
 if importlib.util.find_spec("megatron") is None:
     pytest.skip("needs megatron-core", allow_module_level=True)
 
 dc = shims.import_megatron()
-model = importlib.import_module("nemo_ckpt_fix.testing.model")
+model = importlib.import_module("nemo_ckpt_fix.demo.model")
 state, loaded_step = model.state, model.loaded_step
 pretend_cuda_is_the_cpu = model.pretend_cuda_is_the_cpu
 fully_parallel = importlib.import_module(f"{dc.__name__}.strategies.fully_parallel")

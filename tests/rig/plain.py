@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed._tensor import DTensor, Shard, init_device_mesh
 
-from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.demo import shims
 from rig import launch, reloaded
 
 # torch imports these at a DTensor's first use, which would cost every forked rank seconds.

@@ -25,7 +25,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.storage.small_files import seal_in
 from rig import damage, faults, launch, mcore, mount, values
 from rig.training import (

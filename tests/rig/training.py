@@ -13,7 +13,7 @@ from rig import launch, mcore, run, values
 if importlib.util.find_spec("megatron.training") is None:
     pytest.skip(f"megatron-core 0.{mcore.MINOR} has no megatron.training", allow_module_level=True)
 
-_training = importlib.import_module("nemo_ckpt_fix.testing.training")
+_training = importlib.import_module("nemo_ckpt_fix.demo.training")
 checkpointing = _training.checkpointing
 TRACKER = "latest_checkpointed_iteration.txt"
 #: Above any step, and small enough for 1,000 times it to be exact in float32.

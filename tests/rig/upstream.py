@@ -26,8 +26,8 @@ from _pytest.runner import runtestprotocol
 from packaging.version import Version
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.testing import shims
-from nemo_ckpt_fix.testing.ranks import Job
+from nemo_ckpt_fix.demo import shims
+from nemo_ckpt_fix.demo.ranks import Ranks
 
 FOLDER = "tests/unit_tests/dist_checkpointing"
 FORK = multiprocessing.get_context("fork")
@@ -98,7 +98,14 @@ class Runner:
     def lane(self, items):
         world, place = self.options.ranks, FORK.RawValue("i", 0)
         backend = "nccl" if torch.cuda.is_available() and world <= 2 else "gloo"
-        job = Job(world, self.options.side == "patched", backend, deadline=86400, hang_after=0)
+        job = Ranks(
+            world,
+            self.options.side == "patched",
+            backend,
+            deadline=86400,
+            hang_after=0,
+            uses_gpu=True,
+        )
         while place.value < len(items):
             meeting, errors = FORK.Barrier(world), FORK.RawArray("q", world)
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

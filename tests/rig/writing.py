@@ -1,6 +1,6 @@
 """Runs the writer on plain tensors, without Megatron."""
 
-from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.transfer import segments
 from nemo_ckpt_fix.transfer.writer import WriteJob
 

@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.storage import locate, small_files
+from nemo_ckpt_fix.storage import small_files
+from nemo_ckpt_fix.storage.paths import locate
 from rig import damage, launch, mcore, plain, run, values
 from rig.adam import bits, build, needs_apex, stock, train
 from rig.mcore import dc, state

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
+from nemo_ckpt_fix.demo.ranks import Ranks
 from nemo_ckpt_fix.distributed.lockstep import LockStep
 from nemo_ckpt_fix.fixes.megatron.proxies import HostFlags
-from nemo_ckpt_fix.testing.ranks import Job
 from nemo_ckpt_fix.transfer import buffers
 from rig import command, in_rank, launch, mcore, run, values, verify
 from rig.mcore import LARGE, state
@@ -98,7 +98,7 @@ def test_saves_on_the_last_gpu_make_no_context_on_another(tmp_path):
             found.append(mcore.loaded_step(tmp_path))
         return found, any(map(torch._C._cuda_hasPrimaryContext, range(last)))
 
-    assert values(Job(world=1).run(save)) == [([1] * 4, False)]
+    assert values(Ranks(world=1, uses_gpu=True).run(save)) == [([1] * 4, False)]
 
 
 def test_guard_leaves_compilation_and_graph_capture_working():

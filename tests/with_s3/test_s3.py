@@ -106,7 +106,7 @@ def test_a_stalled_upload_raises_on_all_ranks_and_leaves_the_old_checkpoint(buck
 
     def stall(_):
         # Each request also gets a second for each MiB, which would be most of this test.
-        in_rank.setattr("nemo_ckpt_fix.progress.SLOWEST", 1 << 30)
+        in_rank.setattr("nemo_ckpt_fix.deadlines.SLOWEST", 1 << 30)
         save(state(2, **shape), URL, mode)
 
     outcomes = job(bucket, stall, settings={"timeout": 4}, deadline=40)

@@ -6,20 +6,20 @@ import traceback
 from types import ModuleType
 from typing import Any
 
+from ...checkpoint import writer as writers
 from ...checkpoint.transaction import writing_to
 from ...checkpoint.writing import write
-from ...dcp import writer as writers
-from ...dcp.common import folder_of, plan_and_planner
-from ...dcp.third_party import CopyingPlanner, ThirdPartyJob, keeping_errors, without_processes
-from ...dcp.third_party import Multiprocessing as Multiprocessing
 from ...distributed.attempt import current
 from ...distributed.failures import original
 from ...errors import NotRetryable
 from ...patching import gates
-from ...transfer import gpu
+from ...transfer import buffers
 from ...transfer.job import Job, Slot
 from .. import catalog
-from . import save, shutdown, third_party
+from . import known, save, shutdown
+from .known import folder_of, plan_and_planner
+from .third_party import CopyingPlanner, ThirdPartyJob, keeping_errors, without_processes
+from .third_party import Multiprocessing as Multiprocessing
 
 #: These keep buffers for nvrx's worker, and the next save would write into them meanwhile.
 _CACHING_OPTIONS = {"use_cached_data_structure", "use_cpu_shm_for_gpu_tensors"}
@@ -42,7 +42,7 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
     transaction = writing_to(folder_of(writer))
     shutdown.register()
     job: Job
-    if third_party.writes_its_own_way(writer):
+    if known.writes_its_own_way(writer):
         vars(writer).update(dict.fromkeys(vars(writer).keys() & _CACHING_OPTIONS, False))
         for kind in type(writer).__mro__:
             if "write_preloaded_data" in vars(kind):  # Whoever's it is by now.
@@ -54,7 +54,7 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
         if transaction:
             transaction.plan(job)
     else:
-        third_party.warn_of_wrappers(writer, wrapped)
+        known.warn_of_wrappers(writer, wrapped)
         # With no items, upstream sets its attributes, but copies no tensor and starts no Manager.
         args, kwargs = gates.substitute(args, kwargs, plan, dataclasses.replace(plan, items=[]))
         wrapped(*args, **kwargs)
@@ -74,7 +74,7 @@ def get_save_function_and_args(wrapped: Any, writer: Any, args: Any, kwargs: Any
         arguments = list(arguments)
         if any(preload):
             arguments[1] = preload[0]()
-        gpu.wait_for_all()  # Upstream has started its copies to the host.
+        buffers.wait_for_gpus()  # Upstream has started its copies to the host.
         # 0.7 collects its results in a dict.
         results = getattr(writer, "results_queue", getattr(writer, "write_results", None))
         job.write = functools.partial(_write_their_way, function, arguments, results)

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from ... import log
-from ...errors import CheckpointError, DamagedCheckpointError
-from ...stock_errors import combine
+from ...errors import CheckpointError, DamagedCheckpointError, combine
 
 #: An attribute, because those reach the other ranks, and the errors that stand for this one.
 _IS_UNWRAPPED = "_nemo_ckpt_fix_is_unwrapped"

@@ -5,17 +5,20 @@ are all on these lists. Whatever we have not thought of is thus left to stock.
 """
 
 import inspect
+import sys
 from enum import Enum, auto
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.checkpoint import FileSystemWriter
+import wrapt
+from torch.distributed.checkpoint import FileSystemWriter, filesystem
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ...checkpoint.transaction import writing_to
-from ...dcp.common import folder_of, is_clients
+from ...log import warn_once
+from ...patching import gates
+from ...storage.paths import StoragePath, locate
 from .. import catalog
-from . import third_party
 
 CACHING_READERS = (
     "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader",
@@ -91,7 +94,7 @@ def _is_known_storage(storage: Any) -> bool:
         {name: value for name, value in vars(each).items() if name not in _ATTRIBUTES}
         for each in (storage, kind(storage.path))
     )
-    if not _are_alike(own, default) or third_party.has_changed(storage):
+    if not _are_alike(own, default) or has_changed(storage):
         return False
     return not folder_of(storage).has_replicas()
 
@@ -116,3 +119,92 @@ def _has_known_backend(group: dist.ProcessGroup | None) -> bool:
     except (ValueError, RuntimeError):  # torch does not know the group.
         return False
     return all(each.rpartition(":")[2] in _BACKENDS for each in backends)
+
+
+def is_clients(instance: object) -> bool:
+    """Whether its class is one of multi-storage-client's."""
+    return type(instance).__module__.startswith("multistorageclient.")
+
+
+def folder_of(storage: Any) -> StoragePath:
+    """Return where a writer or a reader has its files."""
+    through_client = getattr(storage, "use_msc", False) or is_clients(getattr(storage, "fs", None))
+    # Megatron's async writer keeps the path as it was given, since a Path would spoil a URL.
+    is_async_writer = hasattr(storage, "prepare_write_data")
+    path = getattr(storage, "checkpoint_dir", storage.path) if is_async_writer else storage.path
+    return locate(path, through_client=through_client)
+
+
+def plan_and_planner(plan: Any, planner: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
+    return plan, planner
+
+
+_METHODS = (
+    "preload_tensors", "write_preloaded_data", "write_preloaded_data_multiproc",
+    "write_preloaded_data_multithread", "write_preloaded_data_proc", "_write_bucket_to_storage",
+    "write_data", "_write_data",
+)  # fmt: skip
+_PLANNER_METHODS = (
+    "resolve_data", "lookup_object", "transform_object", "load_bytes", "resolve_tensor",
+    "lookup_tensor", "transform_tensor", "commit_tensor",
+)  # fmt: skip
+_FUNCTIONS = ("_write_item", "_write_files_from_queue")
+
+
+def writer_changes(writer: Any) -> list[str]:
+    """List those made by a subclass, on the class or the object, or in a module."""
+    kind = type(writer)
+    modules = [sys.modules.get(each.__module__) for each in kind.__mro__]
+    found = set(gates.changed(writer, *_METHODS))
+    for module in {filesystem, *modules}:
+        found.update(gates.changed(module, *_FUNCTIONS))
+    if getattr(getattr(writer, "transforms", None), "extensions", None):
+        found.add("stream extensions")
+    if getattr(writer, "open_file", open) is not open:
+        found.add("open_file")
+    return sorted(found)
+
+
+def reader_changes(reader: Any) -> list[str]:
+    """List those to read_data, and to whichever methods it calls in this release of torch."""
+    torchs = filesystem.FileSystemReader
+    called = gates.words(torchs.read_data) & vars(torchs).keys()
+    found = {*gates.changed(reader, "read_data", *called), *gates.changed(torchs, "read_data")}
+    if gates.changed(getattr(reader, "fs", None), "create_stream"):
+        found.add("file system")
+    return sorted(found)
+
+
+def has_changed(storage: Any) -> bool:
+    """Say whether another tool has replaced a function that moves this one's bytes."""
+    if isinstance(storage, filesystem.FileSystemReader):
+        return bool(reader_changes(storage) or gates.changed(storage, "read_metadata"))
+    changes = gates.changed(storage, "finish") + gates.changed(storage.fs, "create_stream")
+    return bool(changes or writer_changes(storage))
+
+
+def has_stocks_values(planner: Any) -> bool:
+    """Say whether only upstream's code runs when a planner is asked for data, or is given some.
+
+    Any other may depend on the thread and the order, or hand out one buffer again and again.
+    """
+    state = getattr(planner, "__dict__", {}).get("state_dict")
+    is_plain = isinstance(state, dict) and type(state).__getitem__ is dict.__getitem__
+    return is_plain and not gates.changed(planner, *_PLANNER_METHODS)
+
+
+def writes_its_own_way(writer: Any) -> bool:
+    if found := writer_changes(writer):
+        text = "%s has its own %s, so it writes its own way, on our threads and at its own speed"
+        warn_once(text, type(writer).__qualname__, ", ".join(found))
+    return bool(found)
+
+
+def warn_of_wrappers(writer: Any, wrapped: Any) -> None:
+    """Around prepare_write_data they still run, but upstream's own is given no tensors."""
+    outermost = inspect.getattr_static(type(writer), "prepare_write_data")
+    if gates.is_changed(wrapped) or not isinstance(outermost, wrapt.FunctionWrapper):
+        warn_once(
+            "%s has its own prepare_write_data. It runs, but finds write_buckets empty; if it"
+            " needs them, set NEMO_CKPT_FIX_DISABLE=filesystem_async", type(writer).__qualname__,
+        )  # fmt: skip

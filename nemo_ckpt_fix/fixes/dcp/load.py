@@ -13,22 +13,19 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ... import log
 from ...checkpoint import left_to_stock
-from ...checkpoint.calls import collector_running
 from ...checkpoint.load import Load, current
-from ...dcp.common import folder_of, plan_and_planner
-from ...dcp.reader import NotingProgress, reading_ranges
+from ...checkpoint.reader import NotingProgress, reading_ranges
+from ...deadlines import STORAGE
 from ...distributed.attempt import Attempt
-from ...distributed.calls import ALONE, Call, numbered, shared_group
-from ...errors import DamagedCheckpointError
+from ...distributed.calls import ALONE, NumberedCall, numbered, shared_group
+from ...errors import DamagedCheckpointError, combine
 from ...patching import gates
-from ...progress import STORAGE
-from ...stock_errors import combine
-from ...storage import locate
-from ...undo import Finally, interruptible, overriding
+from ...storage.paths import locate
+from ...undo import Finally, collector_running, interruptible, overriding
 from .. import catalog
-from . import known, third_party
+from . import known
 from .clauses import as_torch_raises, noting_unwrapped
-from .known import Owner
+from .known import Owner, folder_of, plan_and_planner
 
 T = TypeVar("T")
 
@@ -85,7 +82,7 @@ def _leave_to_stock(given: dict[str, Any], upstream: Callable[[], T]) -> T:
     reader = given["storage_reader"]
     path = getattr(reader, "__dict__", {}).get("path")
 
-    def wait_for_saves(call: Call) -> None:
+    def wait_for_saves(call: NumberedCall) -> None:
         call.turn.stock_group = None if given["no_dist"] else shared_group(given["process_group"])
         call.turn.wait(f"loading {str(path)!r}")
 
@@ -93,7 +90,7 @@ def _leave_to_stock(given: dict[str, Any], upstream: Callable[[], T]) -> T:
     is_on_a_disk = isinstance(reader, FileSystemReader) and type(reader.fs) is FileSystem
     if not is_on_a_disk or current():
         return upstream()
-    read_data, reads_as_stock = reader.read_data, not third_party.has_changed(reader)
+    read_data, reads_as_stock = reader.read_data, not known.has_changed(reader)
 
     def read_and_check(*args: Any, **kwargs: Any) -> Any:
         done = read_data(*args, **kwargs)
@@ -148,7 +145,7 @@ def _read_data(reader: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     if (load := current()) is None:
         return reader.read_data(*args, **kwargs)
     plan, planner = plan_and_planner(*args, **kwargs)
-    changes, folder = third_party.reader_changes(reader), folder_of(reader)
+    changes, folder = known.reader_changes(reader), folder_of(reader)
     if load.is_checked and (changes or len(args) + len(kwargs) > 2):
         if log.rank() == 0:
             log.warn_once(
@@ -156,7 +153,7 @@ def _read_data(reader: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
                 type(reader).__qualname__, ", ".join(changes) or "arguments",
             )  # fmt: skip
         load.reader(folder).check(reader, plan.items)
-    elif load.is_checked and not (load.has_marker or third_party.has_stocks_values(planner)):
+    elif load.is_checked and not (load.has_marker or known.has_stocks_values(planner)):
         load.reader(folder).check(reader, plan.items)  # And torch calls the planner.
     elif load.is_checked:
         plan = load.reader(folder).read(reader, plan, planner)

@@ -14,10 +14,10 @@ from torch.distributed.checkpoint import DefaultSavePlanner
 
 from ...checkpoint import transaction
 from ...distributed import calls
-from ...distributed.calls import ALONE, Call
+from ...distributed.calls import ALONE, NumberedCall
+from ...errors import combine
 from ...patching import gates
-from ...stock_errors import combine
-from ...transfer import gpu
+from ...transfer import buffers
 from ...undo import Finally, interruptible
 from . import shutdown
 from .clauses import as_torch_raises
@@ -33,7 +33,7 @@ def gate(module: ModuleType) -> None:
 class _Carrier(wrapt.ObjectProxy):  # type: ignore[misc]
     """The caller's planner, with the call that it has been given to."""
 
-    def __init__(self, planner: object, call: Call) -> None:
+    def __init__(self, planner: object, call: NumberedCall) -> None:
         super().__init__(DefaultSavePlanner() if planner is None else planner)
         self._self_call = call
 
@@ -48,7 +48,7 @@ def _path_and_state(args: Any, kwargs: Any) -> tuple[object, object]:
     return path, args[0] if args else kwargs.get("state_dict")
 
 
-def _note_shared_objects(call: Call, kwargs: Any) -> None:
+def _note_shared_objects(call: NumberedCall, kwargs: Any) -> None:
     """Keep two saves from using a writer or a planner at once. Each holds one save's state."""
     objects = kwargs.get("storage_writer"), kwargs.get("planner")
     call.turn.resources.update(id(each) for each in objects if each is not None)
@@ -59,7 +59,7 @@ def async_save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     is_on_a_thread = getattr(kwargs.get("async_checkpointer_type"), "value", "thread") == "thread"
     # A process has a group of its own, and its planner has to be pickled.
     group = _group(kwargs) if is_on_a_thread else ALONE
-    call = Call(group, lambda: _path_and_state(args, kwargs), in_background=True)
+    call = NumberedCall(group, lambda: _path_and_state(args, kwargs), in_background=True)
     future = None
 
     def end_unless_begun() -> None:
@@ -73,7 +73,7 @@ def async_save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         shutdown.watch()
         # Here, because torch's thread must not wait for the kernels of later steps.
         if kwargs.get("async_stager") is None:
-            gpu.wait_for_all()
+            buffers.wait_for_gpus()
         carrier = {"planner": _Carrier(kwargs.get("planner"), call)} if is_on_a_thread else {}
         result = wrapped(*args, **kwargs | carrier)
         # The thread may never reach save(), as when the staging fails.
@@ -88,7 +88,7 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     """Wait for the call's turn before torch resets the writer, which a save may be using still."""
     planner = kwargs.get("planner")
 
-    def run(call: Call) -> Any:
+    def run(call: NumberedCall) -> Any:
         _note_shared_objects(call, kwargs)
         wait_for_turn(call)
         return wrapped(*args, **kwargs | {"planner": _Carrier(planner, call)})
@@ -101,7 +101,7 @@ def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     return calls.numbered(_group(kwargs), lambda: _path_and_state(args, kwargs), run)
 
 
-def _run_in_background(call: Call, upstream: Callable[[], T]) -> T:
+def _run_in_background(call: NumberedCall, upstream: Callable[[], T]) -> T:
     with as_torch_raises():
         if not call.turn.claim():
             raise combine("async_save was interrupted before it returned")
@@ -115,13 +115,13 @@ def _run_in_background(call: Call, upstream: Callable[[], T]) -> T:
         return upstream()
 
 
-def wait_for_turn(call: Call) -> None:
+def wait_for_turn(call: NumberedCall) -> None:
     """Wait until no earlier call of this process is in the way of this save."""
     with as_torch_raises():
         call.turn.wait("waiting for an earlier save")
 
 
-def call_of(planner: object) -> tuple[Call | None, object]:
+def call_of(planner: object) -> tuple[NumberedCall | None, object]:
     """Return the call that save() has numbered, if it has, and the caller's own planner."""
     if type(planner) is _Carrier:
         return planner._self_call, planner.__wrapped__

@@ -11,17 +11,15 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any, TypeVar
 
-from ... import metrics
+from ... import log
 from ...checkpoint import transaction, writing
-from ...checkpoint.calls import recording_failure
 from ...distributed import calls
-from ...distributed.arrival import Poll
 from ...distributed.attempt import Attempt, current
+from ...distributed.calls import Poll, turn
 from ...distributed.connect import has_note
 from ...distributed.lockstep import LockStep
-from ...distributed.turns import turn
 from ...errors import CheckpointError
-from ...log import logger, rank
+from ...log import logger, rank, recording_failure
 from ...patching import gates
 from ...transfer.job import Job
 from ...undo import Finally, interruptible, overriding
@@ -211,7 +209,7 @@ def _drop(queue: Any, save_ids: Collection[str]) -> None:
         if job and job.save_id in save_ids:
             why = "a rank was interrupted, and has not scheduled or has left this save"
             logger.error("rank %d: the save to %r is given up: %s", rank(), str(job.folder), why)
-            metrics.emit("save_failed", job.folder, error=why, ranks=[], save_id=job.save_id)
+            log.emit("save_failed", job.folder, error=why, ranks=[], save_id=job.save_id)
             job.close(why)
             calls.give_up_async_save(job.save_id)
             queue.async_calls.remove(call)

@@ -18,13 +18,11 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.futures import Future
 
 from ...checkpoint import left_to_stock, writing
+from ...checkpoint import writer as writers
 from ...checkpoint.save import Save
 from ...checkpoint.transaction import Request, Transaction, writing_to
-from ...dcp import writer as writers
-from ...dcp.common import folder_of, plan_and_planner
-from ...dcp.third_party import CopyingPlanner, ThirdPartyJob, run_write_data
 from ...distributed.attempt import Aborted, Attempt, current
-from ...distributed.calls import ALONE, Call, numbered
+from ...distributed.calls import ALONE, NumberedCall, numbered
 from ...distributed.channel import ChannelClosed
 from ...distributed.failures import original
 from ...format.layout import INDEX
@@ -34,9 +32,10 @@ from ...transfer.writer import WriteJob
 from ...undo import interruptible, overriding
 from .. import catalog
 from ..megatron.calls import to_search
-from . import known, ordering, third_party
+from . import known, ordering
 from .clauses import as_torch_raises, noting_unwrapped
-from .known import Owner
+from .known import Owner, folder_of, plan_and_planner
+from .third_party import CopyingPlanner, ThirdPartyJob, run_write_data
 
 T = TypeVar("T")
 
@@ -91,7 +90,9 @@ def _path_and_state(given: dict[str, Any]) -> tuple[object, object]:
     return folder_of(given["storage_writer"]), given["state_dict"]
 
 
-def _take_over(group: Any, given: dict[str, Any], upstream: Callable[[], T], call: Call) -> T:
+def _take_over(
+    group: Any, given: dict[str, Any], upstream: Callable[[], T], call: NumberedCall
+) -> T:
     writer = given["storage_writer"]
     folder, leader = folder_of(writer), 0 if given["no_dist"] else given["coordinator_rank"]
     request = Request(folder, True, in_background=call.turn.in_background, leader=leader)
@@ -122,7 +123,7 @@ def _write_within(transaction: Transaction, writer: Any, upstream: Callable[[], 
     is_megatrons = transaction.request.has_marker
     if is_megatrons and not catalog.is_chosen(catalog.ASYNC):
         write = writer.write_data
-    elif is_megatrons and third_party.writes_its_own_way(writer):
+    elif is_megatrons and known.writes_its_own_way(writer):
         write = functools.partial(_write_their_way, transaction, writer, writer.write_data)
     else:
         write = functools.partial(_write_data, transaction, writer)
@@ -147,7 +148,7 @@ def async_plan(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
         with overriding(writer, prepare_write_data=tagged), _sparing_caches(transaction, writer):
             return wrapped(*args, **kwargs)
 
-    def take_over(call: Call) -> Any:
+    def take_over(call: NumberedCall) -> Any:
         folder, hint = folder_of(writer), getattr(writer, "separation_hint", None) or ""
         request = Request(folder, False, hint=hint, leader=given["coordinator_rank"])
         module = sys.modules[gates.innermost(wrapped).__module__]
@@ -229,7 +230,7 @@ def plan_job(
     is_first = transaction is not None and transaction.job is None
     streams = transaction is not None and is_first and transaction.request.blocking
     feeder = None
-    if third_party.has_stocks_values(planner):
+    if known.has_stocks_values(planner):
         resolved = writers.resolve(
             planner, plan.items, lambda item: streams and writers.is_subclass(planner, item)
         )

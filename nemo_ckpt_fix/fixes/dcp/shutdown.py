@@ -11,12 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ... import progress, settings, sigterm
-from ...distributed import calls, turns
+from ... import deadlines, settings, sigterm
+from ...distributed import calls
 from ...distributed.attempt import current
 from ...log import logger, rank
 from ...patching import gates
-from ...transfer import gpu
+from ...transfer import buffers
 from ...transfer.job import ACTIVE
 from ...undo import interruptible, setting
 from .. import catalog
@@ -55,7 +55,7 @@ def _at_exit() -> None:
     for job in list(ACTIVE):
         if job.running:
             logger.warning("rank %d: exiting with a save in flight; waiting for its files", rank())
-        job.finish(min(progress.timeout(), _STALL_TIMEOUT))
+        job.finish(min(deadlines.timeout(), _STALL_TIMEOUT))
 
 
 def watch(queue: Any = None) -> None:
@@ -64,20 +64,20 @@ def watch(queue: Any = None) -> None:
     register()
     if not catalog.is_applied("finish_at_exit"):
         return
-    _gpu = gpu.current()
+    _gpu = buffers.current_gpu()
     if queue is not None:
         _queues.add(queue)
         busy = [each for each in _queues if each.async_calls or each is queue]
         _kept[:] = [each for each in busy if not hasattr(each, "__del__")]
     if seconds := settings.current().sigterm:
         sigterm.before(
-            _finish_on_a_thread, seconds, may_wait=lambda: not (current() or turns.is_held())
+            _finish_on_a_thread, seconds, may_wait=lambda: not (current() or calls.is_held())
         )
 
 
 def _wait_for_threads(group: dist.ProcessGroup | None) -> None:
     """Wait for the saves of torch's async_save: those on one group, or else all."""
-    if not turns.is_held() and not turns.wait_for_background(group, _ARRIVAL_TIMEOUT):
+    if not calls.is_held() and not calls.wait_for_background(group, _ARRIVAL_TIMEOUT):
         logger.error("rank %d: gave up waiting for async_save, which stands still", rank())
 
 

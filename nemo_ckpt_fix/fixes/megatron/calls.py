@@ -5,8 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...storage import locate
-from ...storage.paths import StoragePath
+from ...storage.paths import StoragePath, locate
 from .. import catalog
 
 

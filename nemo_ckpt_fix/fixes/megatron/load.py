@@ -9,18 +9,15 @@ import torch.distributed as dist
 
 from ... import log
 from ...checkpoint import resume
-from ...checkpoint.calls import collector_paused
 from ...checkpoint.load import Load, current
 from ...distributed.attempt import Attempt
 from ...distributed.calls import ALONE
-from ...errors import CheckpointError
-from ...format.layout import MARKER
-from ...format.limits import Refused
+from ...errors import CheckpointError, combine
+from ...format.layout import MARKER, Refused
 from ...patching import gates
-from ...stock_errors import combine
+from ...storage.commit import recover
 from ...storage.paths import StoragePath
-from ...storage.stage import recover
-from ...undo import interruptible
+from ...undo import collector_paused, interruptible
 from .. import catalog
 from ..dcp.load import check_index
 from . import calls, plans

@@ -17,7 +17,7 @@ import torch
 
 from ...checkpoint import load, transaction
 from ...checkpoint.transaction import State
-from ...dcp.writer import Resolved
+from ...checkpoint.writer import Resolved
 from ...distributed import attempt as attempts
 from ...distributed import memo
 from ...errors import Retryable

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ...checkpoint.save import Save
 from ...checkpoint.transaction import Request, State, Transaction, current, writing_to
 from ...distributed.attempt import Attempt
-from ...distributed.calls import Call, numbered, resolved
+from ...distributed.calls import NumberedCall, numbered, resolved
 from ...format.layout import COMMON, MANIFEST, MARKER
 from ...patching import gates
 from ...transfer import buffers
@@ -60,7 +60,7 @@ def _is_entered_again(wrapped: Any, args: Any, kwargs: Any) -> bool:
     return True
 
 
-def _save(numbered_call: Call, wrapped: Any, args: Any, kwargs: Any) -> Any:
+def _save(numbered_call: NumberedCall, wrapped: Any, args: Any, kwargs: Any) -> Any:
     if resolved(None) is None:  # A dry run, on the fake backend.
         return wrapped(*args, **kwargs)
     call = gates.bind(wrapped, args, kwargs)
@@ -131,7 +131,7 @@ def save_common(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
 
 
 def _draft(name: str, wrapped: Any, args: Any, kwargs: Any) -> None:
-    """Call a function that writes one small file, with the leader's stage for its directory."""
+    """NumberedCall a function that writes one small file, with the leader's stage for its directory."""
     path = gates.bind(wrapped, args, kwargs).arguments["checkpoint_dir"]
     transaction = writing_to(calls.folder_of(path))
     if transaction is None or transaction.commit is None:

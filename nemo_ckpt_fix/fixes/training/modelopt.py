@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ...checkpoint.resume import Resume
 from ...patching import gates
 from ...runs import frameworks, trackers
-from ...runs.parts import MODELOPT
+from ...runs.frameworks import MODELOPT
 from ..megatron import calls
 from . import resume as resuming
 

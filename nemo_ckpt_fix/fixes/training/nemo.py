@@ -9,7 +9,8 @@ from ...log import warn_once
 from ...patching import gates
 from ...runs import frameworks, judge
 from ...runs.frameworks import Step
-from ...storage import locate, small_files
+from ...storage import small_files
+from ...storage.paths import locate
 
 
 def gate(module: ModuleType) -> None:

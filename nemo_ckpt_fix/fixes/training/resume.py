@@ -13,12 +13,11 @@ import torch.distributed as dist
 
 from ...checkpoint.fallback import warn_of_unused_steps
 from ...checkpoint.resume import NO_STEP, Resume, current
-from ...errors import CheckpointError
+from ...errors import CheckpointError, combine
 from ...log import rank
 from ...patching import gates
 from ...runs import trackers
 from ...runs.trackers import Pointer
-from ...stock_errors import combine
 from ...storage.paths import StoragePath
 from ..megatron import calls
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch.distributed as dist
 
 from ...checkpoint import fallback, next_start
+from ...errors import combine
 from ...patching import gates
 from ...runs import frameworks, trackers
-from ...stock_errors import combine
-from ...storage import locate
+from ...storage.paths import locate
 
 
 def verl_gate(module: ModuleType) -> None:

@@ -14,7 +14,7 @@ import wrapt
 
 from ...checkpoint import sealing
 from ...patching import gates
-from ...runs.parts import Parts
+from ...runs.frameworks import Parts
 from ...runs.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ...storage.local import LocalPath
 from ...undo import interruptible, setting

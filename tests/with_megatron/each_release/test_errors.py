@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.testing import ranks
+from nemo_ckpt_fix.demo import ranks
 from rig import caught, faults, kinds, launch, mcore, run, values
 from rig.mcore import (
     MODES,

@@ -6,7 +6,8 @@ import os
 import shutil
 
 import nemo_ckpt_fix
-from nemo_ckpt_fix.storage import locate, small_files
+from nemo_ckpt_fix.storage import small_files
+from nemo_ckpt_fix.storage.paths import locate
 from rig import caught, damage, faults, launch, values
 from rig.mcore import MODES, folders, loaded_step, reload, save, state
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_ckpt_fix import CheckpointError, DamagedCheckpointError, progress
+from nemo_ckpt_fix import CheckpointError, DamagedCheckpointError, deadlines
 from nemo_ckpt_fix.transfer import reader
 from rig import caught, damage, in_rank, launch, mcore, run, values, verify
 from rig.mcore import ShardedTensor, dc, loaded_step, on_stock, reload, save, state
@@ -190,7 +190,7 @@ def test_a_checkpoint_without_crcs_loads_and_the_log_says_so(tmp_path):
 
 def test_one_line_for_a_load_and_progress_when_it_is_slow(tmp_path):
     def slow(_):
-        in_rank.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+        in_rank.setattr(deadlines, "_SECONDS_BETWEEN_LINES", 0)
         save(state(1), tmp_path)
         return loaded_step(tmp_path)
 

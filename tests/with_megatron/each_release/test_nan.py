@@ -8,7 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from nemo_ckpt_fix.storage import locate, small_files
+from nemo_ckpt_fix.storage import small_files
+from nemo_ckpt_fix.storage.paths import locate
 from rig import answers, command, launch, mcore, run, values
 from rig.mcore import on_stock
 from rig.training import Job, checkpointing, step_folder, steps_in, train, with_local_checkpoints

@@ -5,7 +5,7 @@ import sys
 
 import psutil
 
-from nemo_ckpt_fix.testing import ranks
+from nemo_ckpt_fix.demo import ranks
 from rig import kinds, launch, run
 from rig.mcore import CALLERS, MINOR, folders, on_stock, reload, save, spawns_a_manager, state
 

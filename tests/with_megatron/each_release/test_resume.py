@@ -357,11 +357,11 @@ def test_the_catalog_names_what_this_release_has():
     assert absent <= {"open_file?", *(name for name, since in later.items() if since > MINOR)}
 
 
-def test_the_demos_last_scene():
-    from nemo_ckpt_fix.cli.demo import restart
+def test_the_demos_last_scene(tmp_path):
+    from nemo_ckpt_fix.demo.damage import RESUMED, restart_a_damaged_run
 
-    assert restart.play(patched=True) == restart.GOOD
-    assert "wrong weights" in restart.play(patched=False)
+    assert restart_a_damaged_run(tmp_path / "patched", patched=True) == RESUMED
+    assert "wrong weights" in restart_a_damaged_run(tmp_path / "stock", patched=False)
 
 
 def test_a_short_campaign(tmp_path):

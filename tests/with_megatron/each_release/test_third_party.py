@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import FileSystemReader, filesystem
 
 import nemo_ckpt_fix
 from nemo_ckpt_fix import DamagedCheckpointError
-from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.demo import shims
 from rig import caught, damage, faults, launch, mcore, run, values, verify
 from rig.mcore import MODES, ShardedTensor, folders, loaded_step, on_stock, reload, save, state
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from nemo_ckpt_fix.testing import ranks
+from nemo_ckpt_fix.demo import ranks
 from rig import caught, faults, kinds, launch, mcore, run, values
 from rig.mcore import MODES, dc, folders, loaded_step, on_stock, reload, save, state
 

@@ -6,7 +6,7 @@ SCRIPT = """
 import sys
 import torch.distributed as dist
 from rig import faults, mcore
-from nemo_ckpt_fix.testing import shims
+from nemo_ckpt_fix.demo import shims
 
 shims.without_gpu()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -13,7 +13,7 @@ import pytest
 from nemo_ckpt_fix import DamagedCheckpointError
 from nemo_ckpt_fix.checkpoint import fallback, next_start, resume
 from nemo_ckpt_fix.runs import frameworks, retention
-from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.storage.paths import locate
 from rig import answers, run
 from rig.histories import LAYOUTS, History
 

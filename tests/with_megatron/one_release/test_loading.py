@@ -227,7 +227,7 @@ def test_real_megatron_before_or_after(tmp_path, megatron_first):
     code = f"""
     {"; ".join(reversed(imports) if megatron_first else imports)}
     import torch.distributed as dist
-    from nemo_ckpt_fix.testing import model, shims
+    from nemo_ckpt_fix.demo import model, shims
     nemo_ckpt_fix.install()
     shims.import_megatron(), shims.without_gpu()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

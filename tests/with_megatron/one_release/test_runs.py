@@ -15,7 +15,7 @@ from nemo_ckpt_fix import cli
 from nemo_ckpt_fix.checkpoint import next_start
 from nemo_ckpt_fix.format.layout import NOTE
 from nemo_ckpt_fix.runs import frameworks, trackers
-from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.storage.verify import verify
 from rig import answers, caught, damage, mcore, run
 

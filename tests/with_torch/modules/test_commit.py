@@ -13,8 +13,9 @@ import pytest
 
 from nemo_ckpt_fix import CheckpointError
 from nemo_ckpt_fix.format.layout import DataName, stock_name
-from nemo_ckpt_fix.storage import commit, locate, stage
-from nemo_ckpt_fix.storage.data_files import DataFiles
+from nemo_ckpt_fix.storage import commit
+from nemo_ckpt_fix.storage.commit import DataFiles
+from nemo_ckpt_fix.storage.paths import locate
 from rig import faults, in_rank, leader, powercut, run
 
 STAGE = ".nemo_ckpt_fix.0123456789abcdef"
@@ -32,7 +33,7 @@ complete_files = powercut.complete_files
 
 
 def recover(folder):
-    return stage.recover(locate(folder))
+    return commit.recover(locate(folder))
 
 
 def fill(folder, files):
@@ -140,7 +141,7 @@ def test_an_error_at_each_step_leaves_one_whole_checkpoint(tmp_path, error, last
                 return number, results
 
     def hurry(rank):
-        in_rank.setattr(stage, "_OWNER_TIMEOUT", 0)
+        in_rank.setattr(commit, "_OWNER_TIMEOUT", 0)
         return fail_in_turn(rank)
 
     ((steps, results),) = run(hurry, world=1, settings={"backoff": 0})

@@ -9,8 +9,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from nemo_ckpt_fix.distributed.failures import FailureReport
-from nemo_ckpt_fix.distributed.transient import is_transient
+from nemo_ckpt_fix.distributed.failures import FailureReport, is_transient
 from rig.faults import os_error
 
 # As torch 2.3 to 2.13 print them, for CUDA and for ROCm.

@@ -13,8 +13,7 @@ from nemo_ckpt_fix.errors import Retryable, Unknown
 from nemo_ckpt_fix.format import layout
 from nemo_ckpt_fix.format.layout import COMMON, INDEX, MARKER, DataName
 from nemo_ckpt_fix.storage import commit
-from nemo_ckpt_fix.storage.data_files import DataFiles
-from nemo_ckpt_fix.storage.stage import recover
+from nemo_ckpt_fix.storage.commit import DataFiles, recover
 from rig import leader
 from rig.explorer import DIRECTORY, SYSTEM, Failed, MemoryPath, Process, apply, explore
 

@@ -10,8 +10,8 @@ from nemo_ckpt_fix.fixes import catalog
 from rig import ROOT
 
 LAYERS = (
-    "cli", "testing", "fixes", "patching", "checkpoint", "dcp", "distributed", "transfer",
-    "runs", "storage", "format",
+    "cli", "demo", "fixes", "patching", "checkpoint", "distributed", "transfer", "runs", "storage",
+    "format",
 )  # fmt: skip
 UPSTREAM = {"megatron", "apex", "nemo", "nvidia_resiliency_ext"}
 

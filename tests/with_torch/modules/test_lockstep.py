@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from nemo_ckpt_fix import CheckpointError, settings
 from nemo_ckpt_fix.distributed.channel import subtrees
+from nemo_ckpt_fix.distributed.connect import blocks
 from nemo_ckpt_fix.distributed.failures import InsideCollective
-from nemo_ckpt_fix.distributed.links import blocks
 from nemo_ckpt_fix.distributed.lockstep import LockStep
 from rig import caught, faults, in_rank, launch, run, values
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from nemo_ckpt_fix.errors import Damage, Unknown
-from nemo_ckpt_fix.format import opcodes, parser, records
+from nemo_ckpt_fix.format import parser, pickles, records
 from rig import damage, run
 
 TENSOR = torch.arange(60.0).view(3, 20)
@@ -52,7 +52,7 @@ def test_the_format_from_before_zip_is_neither():
 def test_every_whole_pickle_passes_the_scan(protocol):
     value = [[str(n), n << n % 99, n / 3] for n in range(9000)], "x" * 70_000, b"y" * 300, Counter
     data = pickle.dumps(value, protocol)
-    assert opcodes.find_end(io.BytesIO(data + b"more")) == len(data)
+    assert pickles.find_end(io.BytesIO(data + b"more")) == len(data)
 
 
 def test_a_header_that_moves_the_data_past_the_end():

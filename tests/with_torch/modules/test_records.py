@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nemo_ckpt_fix.format import crc, records
+from nemo_ckpt_fix.format import records
 from nemo_ckpt_fix.transfer import segments
 from rig.writing import job_of, records_of
 
@@ -74,7 +74,7 @@ def test_any_tensors_in_any_files_cut_anywhere(items, files, snapshot, slab):
 
 @given(st.binary(), st.binary())
 def test_crcs_of_pieces_join(first, second):
-    joined = crc.join_crcs(zlib.crc32(first), zlib.crc32(second), len(second))
+    joined = records.join_crcs(zlib.crc32(first), zlib.crc32(second), len(second))
     assert joined == zlib.crc32(first + second)
 
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from nemo_ckpt_fix.errors import Damage, Unknown
 from nemo_ckpt_fix.format import seal
-from nemo_ckpt_fix.format.lineage import Lineage
-from nemo_ckpt_fix.format.seal import Checksum, Seal, SealedFile
+from nemo_ckpt_fix.format.seal import Checksum, Lineage, Seal, SealedFile
 from rig import damage, run
 
 PICKLE = b"\x80\x04N."

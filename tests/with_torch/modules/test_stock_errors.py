@@ -12,7 +12,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from nemo_ckpt_fix import CheckpointError
-from nemo_ckpt_fix.stock_errors import combine, pack, unpack
+from nemo_ckpt_fix.errors import combine, pack, unpack
 
 
 class Awkward(Exception):

@@ -1,12 +1,12 @@
 from types import SimpleNamespace
 
-from nemo_ckpt_fix import summary
+from nemo_ckpt_fix import log
 
 
 def test_the_figures_at_exit(monkeypatch, logged):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(summary, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    job = summary.Summary()
+    monkeypatch.setattr(log, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    job = log.Summary()
     clock.now = 500
     job.note_load()
     # Called for at 560 and 700, and complete at 570 and 730: all since 560 was at risk until 730.

@@ -15,7 +15,7 @@ from nemo_ckpt_fix.checkpoint.save import Save
 from nemo_ckpt_fix.checkpoint.transaction import Request, State, Transaction
 from nemo_ckpt_fix.checkpoint.writing import write
 from nemo_ckpt_fix.distributed.calls import numbered
-from nemo_ckpt_fix.storage import locate
+from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.transfer import segments
 from nemo_ckpt_fix.transfer.writer import WriteJob
 from rig import caught, faults, run

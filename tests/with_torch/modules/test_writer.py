@@ -78,7 +78,7 @@ def test_snapshots_share_no_buffer_and_one_saves_worth_is_kept_if_pinned(
     tmp_path, monkeypatch, pinned, is_short
 ):
     monkeypatch.setattr(buffers.Slab, "pinned", pinned)
-    monkeypatch.setattr(buffers.memory, "is_short", lambda: is_short)
+    monkeypatch.setattr(buffers, "is_memory_short", lambda: is_short)
     nemo_ckpt_fix.release_memory()
     source, waiting = items(), []
     for step in range(4):
@@ -97,9 +97,9 @@ def test_snapshots_share_no_buffer_and_one_saves_worth_is_kept_if_pinned(
 
 def test_what_is_kept_is_a_setting(configure, monkeypatch):
     monkeypatch.setattr(buffers.Slab, "pinned", True)
-    monkeypatch.setattr(buffers.memory, "is_short", bool)
+    monkeypatch.setattr(buffers, "is_memory_short", bool)
     configure(keep_mb=40)
-    pool = buffers.Pool()
+    pool = buffers.SlabPool()
     pool.give(pool.take(5, None))
     assert pool.release() == 2 * buffers.SLAB
 

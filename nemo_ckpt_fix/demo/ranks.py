@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from multiprocessing.context import ForkProcess
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 from .. import install, settings, uninstall
+from . import shims
 
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 _FOLDER = "NCF_RANKS_FOLDER"
@@ -45,7 +47,7 @@ def kill_forked_writers() -> None:
     """From a rank: a child that opens a data file dies, and starts the hang clock."""
     own = os.getpid()
 
-    def kill(event: str, arguments: tuple[Any, ...]) -> None:
+    def kill(event: str, arguments: tuple[object, ...]) -> None:
         # Not a suffix: multi-storage-client, if installed, writes to ".NAME.distcp.tmp".
         if event == "open" and ".distcp" in str(arguments[0]) and os.getpid() != own:
             start_hang_clock()
@@ -82,7 +84,9 @@ def _outlast(group: int) -> None:
 
 
 @dataclass
-class Job:
+class Ranks:
+    """The processes of one job."""
+
     world: int = 2
     patched: bool = True
     backend: str = "gloo"
@@ -91,6 +95,8 @@ class Job:
     deadline: float = 120
     #: How long the other ranks get once one has ended. By default, until the deadline.
     hang_after: float | None = None
+    #: Whether ranks on gloo get the real GPU. If not, Megatron is made to do without one.
+    uses_gpu: bool = False
 
     def run(self, function: Callable[[int], object]) -> list[Outcome]:
         with tempfile.TemporaryDirectory(prefix="ranks-") as name:
@@ -116,7 +122,7 @@ class Job:
                     for pid in started:
                         _outlast(pid)
 
-    def _collect(self, processes: list[Any], folder: Path) -> list[Outcome]:
+    def _collect(self, processes: list[ForkProcess], folder: Path) -> list[Outcome]:
         give_up = time.monotonic() + self.deadline
         results = [folder / f"result{rank}" for rank in range(self.world)]
         while time.monotonic() < give_up:
@@ -156,6 +162,8 @@ class Job:
                 if self.backend == "nccl":
                     torch.cuda.set_device(0)
                 join_group(rank, self.world, self.backend)
+                if self.backend == "gloo" and not self.uses_gpu:
+                    shims.without_gpu()
                 _publish(folder / f"result{rank}", ("returned", function(rank)))
             except BaseException as error:
                 traceback.print_exc()

@@ -10,10 +10,10 @@ import wrapt
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 
 from .. import log, settings
+from ..deadlines import STORAGE
 from ..format import index
 from ..format.index import Entry
 from ..format.seal import Seal
-from ..progress import STORAGE
 from ..storage.local import LocalPath
 from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Problem, Report

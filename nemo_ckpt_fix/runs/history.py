@@ -11,11 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..format.lineage import Lineage
-from ..format.seal import Seal
-from ..runs import ancestry, frameworks, trackers
-from ..runs.frameworks import Step
+from ..format.seal import Lineage, Seal
 from ..storage.paths import StoragePath
+from . import ancestry, frameworks, trackers
+from .frameworks import Step
 
 #: One is added each time that a run is resumed. The oldest are forgotten.
 MAX_ANCESTORS = 1000
@@ -121,7 +120,7 @@ class History:
                 run = step.path.parent.resolve()
                 main = run.parent if run.name == trackers.NON_PERSISTENT else run
                 runs = self._runs.get(run, frozenset({main, main / trackers.NON_PERSISTENT}))
-                place = _Place(runs, ancestry.part_of(step, final))
+                place = _Place(runs, frameworks.part_of(step, final))
                 return step._replace(path=run / step.path.name), place
         return None
 

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from .. import settings
 from ..format import layout
-from ..storage.data_files import DataFiles
+from ..storage.commit import DataFiles
 from ..storage.paths import StoragePath
 from ..transfer import segments
 from ..transfer.feeder import Feeder, copy_of

@@ -1,27 +1,65 @@
-"""The demo's failures. Each runs on every rank, and saves step 2 as `folder / "b"`."""
+"""The demo's scenes: each is a failure, which can be played on stock or patched."""
 
+import importlib.util
 import inspect
+import re
 import resource
 import signal
+import textwrap
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import ShardedTensorFactory
 
-from ...testing import model, ranks, shims
+from . import damage, model, ranks, shims
+from .ranks import Ranks
+
+_SAVED = "saved; reloads with the right values"
+_HANG_AFTER = 5
 
 
-@dataclass
-class Scene:
+class Scene(NamedTuple):
     title: str
-    play: Callable[[int, Path], None]
-    job: dict[str, Any] = field(default_factory=dict)
+    #: Is given an empty folder and whether to patch, and returns the outcome.
+    play: Callable[[Path, bool], str]
+    good_outcome: str
+
+
+def _failing_save(
+    title: str, save: Callable[[int, Path], None], *, backend: str = "gloo", daemon: bool = False
+) -> Scene:
+    """Make a scene of a function that runs on every rank, and saves step 2 as `folder / "b"`."""
+
+    def play(folder: Path, patched: bool) -> str:
+        for name in "ab":
+            (folder / name).mkdir()
+        hang_after = None if patched else _HANG_AFTER
+        job = Ranks(2, patched, backend, daemon=daemon, deadline=60, hang_after=hang_after)
+        failures = [
+            f"rank {rank} {'hangs' if each.kind == 'hung' else f'{each.kind} {each.value}'}"
+            for rank, each in enumerate(job.run(lambda rank: save(rank, folder)))
+            if each.kind != "returned"
+        ]
+        # NCCL names the cause last, after lines of advice.
+        causes = (re.sub(r"NCCL error in.*Last error:", "", t, flags=re.S) for t in failures)
+        shortened = [textwrap.shorten(each.replace(str(folder), ""), 110) for each in causes]
+        return "; ".join(shortened) or _reload_on_stock(folder / "b")
+
+    return Scene(title, play, _SAVED)
+
+
+def _reload_on_stock(path: Path) -> str:
+    job = Ranks(patched=False, deadline=60, hang_after=_HANG_AFTER)
+    loaded = job.run(lambda _: model.loaded_step(path))
+    if all(each.value == 2 for each in loaded):
+        return _SAVED
+    unreadable = any(each.kind != "returned" for each in loaded)
+    return f"reports success, but {'does not load' if unreadable else 'loads the wrong values'}"
 
 
 def _save(step: int, path: Path) -> None:
@@ -100,16 +138,21 @@ def _full_gpu(rank: int, folder: Path) -> None:
 
 
 def scenes() -> list[Scene]:
+    """List the scenes that this machine can play."""
     found = [
-        Scene("Save from a daemonic worker process", _daemonic, {"daemon": True}),
-        Scene("Two async saves in flight", _overlapping),
-        Scene("Save to a directory still being saved", _same_directory),
-        Scene("One rank hits a file size limit; save again", _file_too_large),
-        Scene("Forked writers are killed (injected)", _writer_killed),
-        Scene("One rank's allocation fails once (injected)", _transient),
+        _failing_save("Save from a daemonic worker process", _daemonic, daemon=True),
+        _failing_save("Two async saves in flight", _overlapping),
+        _failing_save("Save to a directory still being saved", _same_directory),
+        _failing_save("One rank hits a file size limit; save again", _file_too_large),
+        _failing_save("Forked writers are killed (injected)", _writer_killed),
+        _failing_save("One rank's allocation fails once (injected)", _transient),
     ]
     if torch.cuda.is_available():
-        found.append(
-            Scene("PyTorch's cache fills the GPU (real NCCL)", _full_gpu, {"backend": "nccl"})
-        )
+        title = "PyTorch's cache fills the GPU (real NCCL)"
+        found.append(_failing_save(title, _full_gpu, backend="nccl"))
+    title = "One rank's file is from the save before; load it"
+    found.append(Scene(title, damage.load_a_mixed_copy, damage.REFUSED))
+    if importlib.util.find_spec("megatron.training"):
+        title = "4 KiB of step 20 is zeroed; the run starts again"
+        found.append(Scene(title, damage.restart_a_damaged_run, damage.RESUMED))
     return found
