@@ -24,18 +24,18 @@ def stack() -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     unimportable: dict[str, str] = {}
     wanted = catalog.chosen(settings.current())
-    for patch in (each for each in catalog.PATCHES if each.fix in wanted):
+    for hook in (each for each in catalog.HOOKS if each.fix in wanted):
         try:
-            importlib.import_module(patch.module)
+            importlib.import_module(hook.module)
         except Exception as error:
-            absent = isinstance(error, ModuleNotFoundError) and patch.module.startswith(
+            absent = isinstance(error, ModuleNotFoundError) and hook.module.startswith(
                 error.name or "?"
             )
-            top = patch.module.partition(".")[0]
+            top = hook.module.partition(".")[0]
             missing = getattr(error, "name", top)
             why = f"{missing} is not installed" if absent else f"importing {top} fails: {error!r}"
-            unimportable.setdefault(patch.fix, why)
-            unimportable[patch.module] = why
+            unimportable.setdefault(hook.fix, why)
+            unimportable[hook.module] = why
     found: dict[str, Any] = {
         "versions": versions,
         "fixes": {name: vars(each) for name, each in status().items()},

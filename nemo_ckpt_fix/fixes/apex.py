@@ -12,13 +12,15 @@ from ..distributed.calls import resolved
 from ..distributed.lockstep import LockStep
 from ..errors import GateError
 from ..patching import gates
+from ..patching.patch import Patch, wraps
+from ..patching.wrappers import Call
 from ..transfer.host_copy import prefer_huge_pages
 from .apex_gather import STATES, Gather, Outputs
 
 _SHARDS = "params_shard param_remainders_shard exp_avg_shard exp_avg_sq_shard"
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     adam = module.DistributedFusedAdam
     gates.need(dir(adam), "_state_dict_v2 init_params param_sync parameter", adam.__name__)
     gates.need_parameters(
@@ -34,10 +36,15 @@ def gate(module: ModuleType) -> None:
         raise GateError("_state_dict_v2() takes arguments")
 
 
-def state_dict_v2(wrapped: Any, adam: Any, args: Any, kwargs: Any) -> Any:
+OPTIMIZER = Patch(_gate)
+
+
+@wraps("DistributedFusedAdam._state_dict_v2", OPTIMIZER)
+def state_dict_v2(call: Call) -> object:
+    adam = call.instance
     what, group = "gathering the optimizer's state", adam.distributed_process_group
     if group is not None and resolved(group) is None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     with torch.no_grad():
         # Not retried: Apex cannot resume either step from the middle.
         state_dict, outputs = LockStep(what, group).run(lambda attempt: _begin(adam, attempt))

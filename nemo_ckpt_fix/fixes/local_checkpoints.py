@@ -17,9 +17,11 @@ from ..distributed import calls
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..patching import gates
+from ..patching.patch import Patch, replaces, wraps
+from ..patching.wrappers import Call, changed
 from ..storage.paths import locate
 from ..transfer import buffers
-from ..undo import interruptible, overriding, setting
+from ..undo import overriding, setting
 from . import catalog
 from .dcp import shutdown
 from .megatron.calls import to_search
@@ -28,46 +30,50 @@ from .megatron.calls import to_search
 _is_saving: ContextVar[bool] = ContextVar("is saving", default=False)
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     manager = module.BaseCheckpointManager
     gates.need_parameters(manager.save, "state_dict iteration is_async")
     gates.need(gates.words(manager.save), "_save_fn find_latest", manager.__name__)
 
 
-def manager_gate(module: ModuleType) -> None:
+def _manager_gate(module: ModuleType) -> None:
     manager = module.LocalCheckpointManager
     gates.need_parameters(manager._local_ckpt_path_from_id, "ckpt_id is_dirty")
     gates.need_parameters(manager._save, "state_dict ckpt_id")
     gates.need(gates.words(manager.find_latest), "globally_available_ids", manager.__name__)
 
 
-@interruptible
-def save(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+BASE_MANAGER, LOCAL_MANAGER = Patch(_gate), Patch(_manager_gate)
+
+
+@wraps("BaseCheckpointManager.save", BASE_MANAGER)
+def save(call: Call) -> object:
     return calls.numbered(
         None,
         # Each rank has a directory of its own, so only the iteration tells two saves apart.
-        lambda: ("", dict(gates.bind(wrapped, args, kwargs).arguments)),
-        lambda call: _save(call, wrapped, manager, args, kwargs),
+        lambda: ("", dict(call.arguments)),
+        lambda ticket: _save(ticket, call),
     )
 
 
-def _save(call: calls.NumberedCall, wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
-    given = gates.bind(wrapped, args, kwargs).arguments
-    is_known = hasattr(manager, "local_ckpt_dir") and not gates.changed(manager, "_save_fn")
-    if not (is_known and catalog.is_applied(catalog.LOCAL)):
-        call.leave_to_stock()
-        return _save_as_upstream(manager, given["is_async"], lambda: wrapped(*args, **kwargs))
+def _save(ticket: calls.NumberedCall, call: Call) -> Any:
+    manager = call.instance
+    manager, given = call.instance, call.arguments
+    is_known = hasattr(manager, "local_ckpt_dir") and not changed(manager, "_save_fn")
+    if not (is_known and catalog.ENGINE.is_applied(catalog.LOCAL)):
+        ticket.leave_to_stock()
+        return _save_as_upstream(manager, given["is_async"], call.run)
     undo = functools.partial(manager._cleanup_failed_save, given["iteration"])
-    whole = LocalSave(call, locate(manager.local_ckpt_dir), undo, _errors(), _subgroups(manager))
+    whole = LocalSave(ticket, locate(manager.local_ckpt_dir), undo, _errors(), _subgroups(manager))
     write_file = functools.partial(_write_file, manager)
 
     def blocking() -> Any:
         with overriding(manager, _save_fn=functools.partial(whole.write_now, write_file)):
-            return _as_part_of_a_save(lambda: wrapped(*args, **kwargs))
+            return _as_part_of_a_save(call.run)
 
     def in_the_background() -> Any:
         live = {each.data_ptr() for each in given["state_dict"].tensors if each.is_cpu}
-        request = wrapped(*args, **kwargs)
+        request = call.run()
         (states,) = request.async_fn_args
         job = whole.snapshot(write_file, states, live)
         finalizers = [functools.partial(_as_part_of_a_save, each) for each in request.finalize_fns]
@@ -80,7 +86,7 @@ def _save(call: calls.NumberedCall, wrapped: Any, manager: Any, args: Any, kwarg
     return whole.run(job_id, state, in_the_background if given["is_async"] else blocking)
 
 
-def _save_as_upstream(manager: Any, is_async: bool, call: Any) -> Any:
+def _save_as_upstream(manager: Any, is_async: bool, ticket: Any) -> Any:
     """Wait for the GPU before nvrx copies the tensors, and again before it writes the copies."""
     write_all = manager._save_fn
 
@@ -90,14 +96,14 @@ def _save_as_upstream(manager: Any, is_async: bool, call: Any) -> Any:
 
     buffers.wait_for_gpus()
     if is_async:  # That waits by itself, and pickles the method for its worker.
-        return call()
+        return ticket()
     with overriding(manager, _save_fn=write_once_copied):
-        return call()
+        return ticket()
 
 
-def _as_part_of_a_save(call: Any) -> Any:
+def _as_part_of_a_save(ticket: Any) -> Any:
     with setting(_is_saving, True):
-        return call()
+        return ticket()
 
 
 def _write_file(manager: Any, state: object, name: object) -> None:
@@ -106,6 +112,7 @@ def _write_file(manager: Any, state: object, name: object) -> None:
     manager._save(state, name)
 
 
+@replaces("torch", LOCAL_MANAGER)
 class SealingTorch(wrapt.ObjectProxy):  # type: ignore[misc]
     """For the name `torch` in the manager's module."""
 
@@ -118,18 +125,22 @@ class SealingTorch(wrapt.ObjectProxy):  # type: ignore[misc]
         return torch.load(path, *args, **kwargs)
 
 
-def my_ckpt_ids(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> list[Any]:
-    found = wrapped(*args, **kwargs)
+@wraps("LocalCheckpointManager._my_ckpt_ids", LOCAL_MANAGER)
+def my_ckpt_ids(call: Call) -> list[Any]:
+    manager = call.instance
+    found = call.run()
     return [name for name in found if not local_load.is_rejected(_file(manager, name))]
 
 
-def find_latest(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> int:
+@wraps("LocalCheckpointManager.find_latest", LOCAL_MANAGER)
+def find_latest(call: Call) -> int:
+    manager = call.instance
     if _is_saving.get() or manager.latest_iteration != -1:
-        return int(wrapped(*args, **kwargs))
+        return int(call.run())
 
     def newest() -> tuple[int, list[Any]]:
         manager.latest_iteration = -1
-        latest = wrapped(*args, **kwargs)
+        latest = call.run()
         held, manager.latest_iteration = manager.globally_available_ids, -1
         # A replica is read only if its own rank has no file.
         names = [
@@ -144,11 +155,12 @@ def find_latest(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> int:
     return latest
 
 
-@interruptible
-def load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+@wraps("LocalCheckpointManager.load", LOCAL_MANAGER)
+def load(call: Call) -> object:
+    manager = call.instance
     strategy = manager.repl_strategy
     if strategy is None:  # Upstream makes no collective.
-        return wrapped(*args, **kwargs)
+        return call.run()
     exchange = strategy.retrieve_execute
 
     def body(attempt: Attempt) -> Any:
@@ -157,7 +169,7 @@ def load(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
             return exchange(*args, **kwargs)
 
         with overriding(strategy, retrieve_execute=once_all_have_read):
-            return wrapped(*args, **kwargs)
+            return call.run()
 
     what = f"loading {str(manager.local_ckpt_dir)!r}"
     return LockStep(what, subgroups=_subgroups(manager), error=_errors()).run(body)

@@ -12,13 +12,26 @@ from types import ModuleType
 from typing import Any
 
 from ..patching import gates
+from ..patching.patch import Patch, replaces
 
+#: The names differ between releases of torch.
+_COLLECTIVES = (
+    "allreduce", "allreduce_coalesced", "broadcast", "reduce", "gather", "scatter", "barrier",
+    "allgather", "_allgather_base", "all_gather_single", "allgather_coalesced",
+    "allgather_into_tensor_coalesced", "all_gather_single_coalesced",
+    "reduce_scatter", "_reduce_scatter_base", "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced",
+    "alltoall", "alltoall_base", "all_to_all_single", "send", "recv",
+)  # fmt: skip
 #: By id() of the group, since a weak dictionary would cost more than the rest of the call.
 _used: dict[int, set[object]] = {}
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     gates.need(dir(module.ProcessGroup), "allreduce broadcast allgather", "ProcessGroup")
+
+
+PROCESS_GROUP = Patch(_gate)
 
 
 def guard(method: Any) -> Callable[..., Any]:
@@ -35,6 +48,10 @@ def guard(method: Any) -> Callable[..., Any]:
         return method(group, *args, **kwargs)
 
     return guarded
+
+
+for _name in _COLLECTIVES:
+    replaces(f"ProcessGroup.{_name}", PROCESS_GROUP, optional=True)(guard)
 
 
 def _first_use(group: Any, use: object) -> None:

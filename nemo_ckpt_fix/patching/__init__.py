@@ -1,1 +1,1 @@
-"""Import hooks, the ledger of originals, and gates. Knows no fix."""
+"""Import hooks, patches, wrappers and gates. Nothing here knows any one fix."""

@@ -26,11 +26,11 @@ REPLACED = {
 }  # fmt: skip
 _WRAPPED = (
     {
-        target.rstrip("?").rpartition(".")[2]
-        for patch in catalog.PATCHES
-        if patch.module.startswith((*_PACKAGES, "torch.distributed.checkpoint"))
-        for target in patch.targets
-        if target != "next"
+        target.name.rpartition(".")[2]
+        for hook in catalog.HOOKS
+        if hook.module.startswith((*_PACKAGES, "torch.distributed.checkpoint"))
+        for target in hook.load_patch().targets
+        if target.name != "next"
     }
     | REPLACED
     | {"read_data", "read_metadata", "finish"}

@@ -13,32 +13,47 @@ from ...distributed.attempt import current
 from ...distributed.failures import original
 from ...errors import NotRetryable
 from ...patching import gates
+from ...patching.patch import Patch, replaces, wraps
+from ...patching.wrappers import Call
 from ...transfer import buffers
 from ...transfer.job import Job, Slot
 from .. import catalog
 from . import known, save, shutdown
 from .known import folder_of, plan_and_planner
-from .third_party import CopyingPlanner, ThirdPartyJob, keeping_errors, without_processes
-from .third_party import Multiprocessing as Multiprocessing
+from .third_party import (
+    CopyingPlanner,
+    Multiprocessing,
+    ThirdPartyJob,
+    keeping_errors,
+    without_processes,
+)
 
 #: These keep buffers for nvrx's worker, and the next save would write into them meanwhile.
 _CACHING_OPTIONS = {"use_cached_data_structure", "use_cpu_shm_for_gpu_tensors"}
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     writer = module.FileSystemWriterAsync
     gates.need_parameters(writer.prepare_write_data, "plan planner")
     gates.need(gates.words(writer.prepare_write_data), "resolve_data storage_data", writer.__name__)
-    save.gate(module)
+    save._gate(module)
 
 
-def results_queue(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Slot:
+WRITER = Patch(_gate)
+replaces("mp", WRITER, optional=True)(Multiprocessing)
+
+
+@wraps("_get_write_results_queue", WRITER, optional=True)
+@wraps("get_write_results_queue", WRITER, optional=True)
+def results_queue(call: Call) -> Slot:
     """For a writer that is left to upstream, and for callers that warm the queue up."""
     return Slot()
 
 
-def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> None:
-    plan, planner = plan_and_planner(*args, **kwargs)
+@wraps("FileSystemWriterAsync.prepare_write_data", WRITER)
+def prepare_write_data(call: Call) -> None:
+    writer = call.instance
+    plan, planner = plan_and_planner(call)
     transaction = writing_to(folder_of(writer))
     shutdown.register()
     job: Job
@@ -47,25 +62,27 @@ def prepare_write_data(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Non
         for kind in type(writer).__mro__:
             if "write_preloaded_data" in vars(kind):  # Whoever's it is by now.
                 catalog.ENGINE.wrap(kind, "write_preloaded_data", keeping_errors)
-        args, kwargs = gates.substitute(args, kwargs, planner, CopyingPlanner(planner))
+        call = call.replacing(planner, CopyingPlanner(planner))
         with without_processes():
-            wrapped(*args, **kwargs)
+            call.run()
         job = ThirdPartyJob(transaction.destination if transaction else folder_of(writer), plan)
         if transaction:
             transaction.plan(job)
     else:
-        known.warn_of_wrappers(writer, wrapped)
+        known.warn_of_wrappers(writer, call.function)
         # With no items, upstream sets its attributes, but copies no tensor and starts no Manager.
-        args, kwargs = gates.substitute(args, kwargs, plan, dataclasses.replace(plan, items=[]))
-        wrapped(*args, **kwargs)
+        call = call.replacing(plan, dataclasses.replace(plan, items=[]))
+        call.run()
         job = save.plan_job(transaction, writer, plan, planner)
         if not (transaction and transaction.awaits(job)):
             job.snapshot()
     writer._nemo_ckpt_fix_job = job
 
 
-def get_save_function_and_args(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
-    theirs = wrapped(*args, **kwargs)
+@wraps("FileSystemWriterAsync.get_save_function_and_args", WRITER)
+def get_save_function_and_args(call: Call) -> object:
+    writer = call.instance
+    theirs = call.run()
     if (job := getattr(writer, "_nemo_ckpt_fix_job", None)) is None:
         return theirs
     # Later releases have a preload function in the middle. Our request needs none.
@@ -93,9 +110,11 @@ def _write_their_way(function: Any, arguments: list[Any], results: Any) -> list[
     return [result for in_file in by_file.values() for result in in_file]
 
 
-def retrieve_write_results(wrapped: Any, writer: Any, args: Any, kwargs: Any) -> Any:
+@wraps("FileSystemWriterAsync.retrieve_write_results", WRITER)
+def retrieve_write_results(call: Call) -> object:
+    writer = call.instance
     if (job := getattr(writer, "_nemo_ckpt_fix_job", None)) is None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     try:
         ours = writers.results(job)
     except NotRetryable as error:
@@ -103,5 +122,5 @@ def retrieve_write_results(wrapped: Any, writer: Any, args: Any, kwargs: Any) ->
             raise
         # The form in which torch carries a rank's failure to the coordinator.
         return original(error), traceback.StackSummary()
-    theirs = wrapped(*args, **kwargs)
+    theirs = call.run()
     return theirs if isinstance(job, ThirdPartyJob) else ours

@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from ...checkpoint.transaction import writing_to
 from ...log import warn_once
 from ...patching import gates
+from ...patching.wrappers import Call, changed, innermost, is_changed
 from ...storage.paths import StoragePath, locate
 from .. import catalog
 
@@ -56,7 +57,7 @@ class Owner(Enum):
     STOCK = auto()
 
 
-def owner_of(call: inspect.BoundArguments, *, is_async_plan: bool = False) -> Owner:
+def owner_of(call: Call, *, is_async_plan: bool = False) -> Owner:
     """Say whose a save or a load is. The async plan is Megatron's own, whoever calls it."""
     given = call.arguments
     storage = given["storage_writer" if "storage_writer" in given else "storage_reader"]
@@ -68,7 +69,7 @@ def owner_of(call: inspect.BoundArguments, *, is_async_plan: bool = False) -> Ow
     else:
         is_known = _has_known_arguments(call) and _is_known_storage(storage)
     has_known_backend = given.get("no_dist") or _has_known_backend(given["process_group"])
-    is_ours = is_known and has_known_backend and catalog.is_chosen(catalog.DCP)
+    is_ours = is_known and has_known_backend and catalog.DCP in catalog.ENGINE.chosen
     return Owner.US if is_ours else Owner.STOCK
 
 
@@ -80,10 +81,10 @@ def writes_records(writer: Any) -> bool:
     return isinstance(writer, FileSystemWriter) and is_known and form == "torch_save"
 
 
-def _has_known_arguments(call: inspect.BoundArguments) -> bool:
-    parameters = call.signature.parameters
-    others = call.arguments.keys() - _ARGUMENTS
-    return all(_are_alike(call.arguments[name], parameters[name].default) for name in others)
+def _has_known_arguments(call: Call) -> bool:
+    given, parameters = call.arguments, inspect.signature(innermost(call.function)).parameters
+    others = given.keys() - _ARGUMENTS
+    return all(_are_alike(given[name], parameters[name].default) for name in others)
 
 
 def _is_known_storage(storage: Any) -> bool:
@@ -135,8 +136,9 @@ def folder_of(storage: Any) -> StoragePath:
     return locate(path, through_client=through_client)
 
 
-def plan_and_planner(plan: Any, planner: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
-    return plan, planner
+def plan_and_planner(call: Call) -> tuple[Any, Any]:
+    """Return the two arguments that every method has which writes or reads data."""
+    return call.argument(0, "plan"), call.argument(1, "planner")
 
 
 _METHODS = (
@@ -155,9 +157,9 @@ def writer_changes(writer: Any) -> list[str]:
     """List those made by a subclass, on the class or the object, or in a module."""
     kind = type(writer)
     modules = [sys.modules.get(each.__module__) for each in kind.__mro__]
-    found = set(gates.changed(writer, *_METHODS))
+    found = set(changed(writer, *_METHODS))
     for module in {filesystem, *modules}:
-        found.update(gates.changed(module, *_FUNCTIONS))
+        found.update(changed(module, *_FUNCTIONS))
     if getattr(getattr(writer, "transforms", None), "extensions", None):
         found.add("stream extensions")
     if getattr(writer, "open_file", open) is not open:
@@ -169,8 +171,8 @@ def reader_changes(reader: Any) -> list[str]:
     """List those to read_data, and to whichever methods it calls in this release of torch."""
     torchs = filesystem.FileSystemReader
     called = gates.words(torchs.read_data) & vars(torchs).keys()
-    found = {*gates.changed(reader, "read_data", *called), *gates.changed(torchs, "read_data")}
-    if gates.changed(getattr(reader, "fs", None), "create_stream"):
+    found = {*changed(reader, "read_data", *called), *changed(torchs, "read_data")}
+    if changed(getattr(reader, "fs", None), "create_stream"):
         found.add("file system")
     return sorted(found)
 
@@ -178,8 +180,8 @@ def reader_changes(reader: Any) -> list[str]:
 def has_changed(storage: Any) -> bool:
     """Say whether another tool has replaced a function that moves this one's bytes."""
     if isinstance(storage, filesystem.FileSystemReader):
-        return bool(reader_changes(storage) or gates.changed(storage, "read_metadata"))
-    changes = gates.changed(storage, "finish") + gates.changed(storage.fs, "create_stream")
+        return bool(reader_changes(storage) or changed(storage, "read_metadata"))
+    changes = changed(storage, "finish") + changed(storage.fs, "create_stream")
     return bool(changes or writer_changes(storage))
 
 
@@ -190,7 +192,7 @@ def has_stocks_values(planner: Any) -> bool:
     """
     state = getattr(planner, "__dict__", {}).get("state_dict")
     is_plain = isinstance(state, dict) and type(state).__getitem__ is dict.__getitem__
-    return is_plain and not gates.changed(planner, *_PLANNER_METHODS)
+    return is_plain and not changed(planner, *_PLANNER_METHODS)
 
 
 def writes_its_own_way(writer: Any) -> bool:
@@ -203,7 +205,7 @@ def writes_its_own_way(writer: Any) -> bool:
 def warn_of_wrappers(writer: Any, wrapped: Any) -> None:
     """Around prepare_write_data they still run, but upstream's own is given no tensors."""
     outermost = inspect.getattr_static(type(writer), "prepare_write_data")
-    if gates.is_changed(wrapped) or not isinstance(outermost, wrapt.FunctionWrapper):
+    if is_changed(wrapped) or not isinstance(outermost, wrapt.FunctionWrapper):
         warn_once(
             "%s has its own prepare_write_data. It runs, but finds write_buckets empty; if it"
             " needs them, set NEMO_CKPT_FIX_DISABLE=filesystem_async", type(writer).__qualname__,

@@ -20,8 +20,10 @@ from ...distributed.attempt import Attempt
 from ...distributed.calls import ALONE, NumberedCall, numbered, shared_group
 from ...errors import DamagedCheckpointError, combine
 from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call, wrap
 from ...storage.paths import locate
-from ...undo import Finally, collector_running, interruptible, overriding
+from ...undo import Finally, collector_running, overriding
 from .. import catalog
 from . import known
 from .clauses import as_torch_raises, noting_unwrapped
@@ -33,30 +35,32 @@ T = TypeVar("T")
 _index_of: object = None
 
 
-def reader_gate(module: ModuleType) -> None:
+def _reader_gate(module: ModuleType) -> None:
     gates.need_parameters(StorageReader.read_data, "plan planner")
     words = gates.words(FileSystemReader.set_up_storage_reader)
     gates.need(words, "storage_data", FileSystemReader.__name__)
 
 
-def gate(module: ModuleType) -> None:
-    reader_gate(module)
+def _gate(module: ModuleType) -> None:
+    _reader_gate(module)
     wanted = "state_dict storage_reader process_group no_dist planner"
     gates.need_parameters(module.state_dict_loader._load_state_dict, wanted)
     gates.need(dir(dist.distributed_c10d._world), "pg_map", "torch's registry of groups")
 
 
-@interruptible
-def load_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    bound = gates.bind(wrapped, args, kwargs)
-    upstream = functools.partial(wrapped, *args, **kwargs)
-    owner = known.owner_of(bound)
+LOADING, IN_MEGATRON = Patch(_gate), Patch(_reader_gate)
+
+
+@wraps("state_dict_loader._load_state_dict", LOADING)
+def load_state_dict(call: Call) -> object:
+    upstream = call.run
+    owner = known.owner_of(call)
     if owner is Owner.MEGATRON:
         return upstream()
     with as_torch_raises():
         if owner is Owner.US:
-            return _take_over(bound.arguments, upstream)
-        return _leave_to_stock(bound.arguments, upstream)
+            return _take_over(call.arguments, upstream)
+        return _leave_to_stock(call.arguments, upstream)
 
 
 def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
@@ -71,7 +75,7 @@ def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
         with reading_ranges(reader, folder), noting_unwrapped():
             return upstream()
 
-    load = Load(folder, folder, leaves_notes=catalog.is_chosen(catalog.RESUME))
+    load = Load(folder, folder, leaves_notes=catalog.RESUME in catalog.ENGINE.chosen)
     # A load that fails before it reads would leave ours there, and the reader no longer known.
     with Finally(lambda: vars(reader).pop("read_data", None)):
         return load.run(once, ALONE if given["no_dist"] else given["process_group"])
@@ -92,16 +96,16 @@ def _leave_to_stock(given: dict[str, Any], upstream: Callable[[], T]) -> T:
         return upstream()
     read_data, reads_as_stock = reader.read_data, not known.has_changed(reader)
 
-    def read_and_check(*args: Any, **kwargs: Any) -> Any:
-        done = read_data(*args, **kwargs)
+    def read_and_check(call: Call) -> object:
+        done = call.run()
         done.wait()
-        plan, _ = plan_and_planner(*args, **kwargs)
+        plan, _ = plan_and_planner(call)
         folder = locate(reader.path)
         left_to_stock.check_what_was_read(reader, folder, plan, reads_as_stock=reads_as_stock)
         return done
 
     try:
-        with overriding(reader, read_data=read_and_check):
+        with overriding(reader, read_data=wrap(read_data, read_and_check)):
             return upstream()
     except CheckpointException as error:  # torch has brought it to every rank.
         for cause, _ in error.failures.values():
@@ -125,12 +129,15 @@ def check_index() -> None:
         load.reader(load.folder)
 
 
-def set_up_storage_reader(wrapped: Any, reader: Any, args: Any, kwargs: Any) -> Any:
+@wraps("FileSystemReader.set_up_storage_reader", LOADING)
+@wraps("checkpoint.FileSystemReader.set_up_storage_reader", IN_MEGATRON)
+def set_up_storage_reader(call: Call) -> object:
     """Get ahead of whichever read_data it has: another tool's may never call torch's."""
+    reader = call.instance
     if current() and not isinstance(inspect.getattr_static(reader, "read_data"), _ReadData):
         own = vars(reader).get("read_data")
         reader.read_data = _ReadData(_read_data, reader, own)
-    return wrapped(*args, **kwargs)
+    return call.run()
 
 
 class _ReadData(functools.partial[Any]):
@@ -142,9 +149,10 @@ def _read_data(reader: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
     del reader.read_data
     if own is not None:
         reader.read_data = own
+    call = Call(reader.read_data, reader, args, kwargs)
     if (load := current()) is None:
-        return reader.read_data(*args, **kwargs)
-    plan, planner = plan_and_planner(*args, **kwargs)
+        return call.run()
+    plan, planner = plan_and_planner(call)
     changes, folder = known.reader_changes(reader), folder_of(reader)
     if load.is_checked and (changes or len(args) + len(kwargs) > 2):
         if log.rank() == 0:
@@ -157,12 +165,12 @@ def _read_data(reader: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
         load.reader(folder).check(reader, plan.items)  # And torch calls the planner.
     elif load.is_checked:
         plan = load.reader(folder).read(reader, plan, planner)
-        args, kwargs = (plan, planner), {}
+        call = Call(call.function, reader, (plan, planner), {})
     if not plan.items:
-        return reader.read_data(*args, **kwargs)
-    args, kwargs = gates.substitute(args, kwargs, planner, NotingProgress(planner, reader, plan))
+        return call.run()
+    call = call.replacing(planner, NotingProgress(planner, reader, plan))
     try:
         with collector_running(), reading_ranges(reader, folder):
-            return reader.read_data(*args, **kwargs)
+            return call.run()
     finally:
         STORAGE.note()

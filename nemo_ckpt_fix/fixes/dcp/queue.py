@@ -21,8 +21,10 @@ from ...distributed.lockstep import LockStep
 from ...errors import CheckpointError
 from ...log import logger, rank, recording_failure
 from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
 from ...transfer.job import Job
-from ...undo import Finally, interruptible, overriding
+from ...undo import Finally, overriding
 from ..megatron.calls import own_errors
 from . import shutdown
 
@@ -30,7 +32,7 @@ T = TypeVar("T")
 _POLLING = "finalizing an async save"
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     queue = module.AsyncCallsQueue
     gates.need(module.AsyncRequest._fields, "async_fn async_fn_args finalize_fns", "AsyncRequest")
     gates.need(
@@ -39,6 +41,9 @@ def gate(module: ModuleType) -> None:
     gates.need_parameters(queue.schedule_async_request, "async_request")
     polling = gates.words(queue.maybe_finalize_async_calls)
     gates.need(polling, "async_calls is_current_async_call_done", queue.__name__)
+
+
+SCHEDULING, POLLING = Patch(_gate), Patch(_gate)
 
 
 class ThreadCaller:
@@ -88,21 +93,22 @@ def _job_of(request: Any) -> Job | None:
     return next((each for each in request.async_fn_args if isinstance(each, Job)), None)
 
 
-@interruptible
-def schedule_async_request(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
-    request = gates.first_argument(wrapped, args, kwargs)
+@wraps("AsyncCallsQueue.schedule_async_request", SCHEDULING)
+def schedule_async_request(call: Call) -> object:
+    queue = call.instance
+    request = call.first_argument
     if (job := _job_of(request)) is None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     if (outer := transaction.current()) and outer.awaits(job):
         # From 0.8 to 0.14 a sync save passes through a global queue. A failed attempt would leave
         # its request there on some ranks, and the queue's count of calls out of step.
         return request.execute_sync()
     caller = ThreadCaller(job, queue)
-    args, kwargs = gates.substitute(args, kwargs, request, request._replace(async_fn=None))
+    call = call.replacing(request, request._replace(async_fn=None))
     shutdown.watch(queue)
     # Merely constructing a persistent caller starts multiprocessing's resource tracker.
     with overriding(queue, _get_async_caller=lambda: caller):
-        index = wrapped(*args, **kwargs)
+        index = call.run()
     queue.async_calls[-1] = queue.async_calls[-1]._replace(async_caller=caller)
     if request.async_fn is writing.write:
         job.start()
@@ -117,48 +123,51 @@ def _keywords(request: Any) -> dict[str, Any]:
     return getattr(request, "async_fn_kwargs", None) or {}
 
 
-def warmup_persistent_caller(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
+@wraps("AsyncCallsQueue.warmup_persistent_caller", SCHEDULING, optional=True)
+def warmup_persistent_caller(call: Call) -> None:
     """No worker is needed. Upstream still starts one on demand for a request that is not ours."""
 
 
-@interruptible
-def close(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
+@wraps("AsyncCallsQueue.close", SCHEDULING)
+def close(call: Call) -> object:
+    queue = call.instance
     queued = getattr(queue, "async_calls", [])
-    ours = [call for call in queued if isinstance(call.async_caller, ThreadCaller)]
-    if ours and any((*args[:1], kwargs.get("abort"))):
-        for call in ours:
-            job = call.async_caller.job
+    ours = [each for each in queued if isinstance(each.async_caller, ThreadCaller)]
+    if ours and call.argument(0, "abort"):
+        for each in ours:
+            job = each.async_caller.job
             if rank() == 0:
                 logger.error("the job has aborted its save to %r", str(job.folder))
             job.close("the save was aborted")
-            queued.remove(call)
+            queued.remove(each)
     elif ours and not sys.is_finalizing():
         # nvidia-resiliency-ext would skip this, having never started its worker.
         queue.maybe_finalize_async_calls(blocking=True)
     if queued:
-        return wrapped(*args, **kwargs)
+        return call.run()
     # The collector closes queues at another moment on each rank, so this poll must make no round.
     with overriding(queue, maybe_finalize_async_calls=lambda *_, **__: []):
-        return wrapped(*args, **kwargs)
+        return call.run()
 
 
-@interruptible
-def maybe_finalize_async_calls(wrapped: Any, queue: Any, args: Any, kwargs: Any) -> Any:
+@wraps("AsyncCallsQueue.maybe_finalize_async_calls", POLLING)
+def maybe_finalize_async_calls(call: Call) -> object:
+    queue = call.instance
     world, log = calls.resolved(None), calls.log_of(None)
     # Upstream takes a call off its queue before the finalizers run, which others must wait for.
     is_busy = queue.async_calls or vars(queue).get("_nemo_ckpt_fix_is_finalizing")
     # A job polls at each step, and must not wait for another thread's save when it has none.
     if world is None or not (is_busy or log.expected()):
-        return wrapped(*args, **kwargs)
-    is_collective = not any((*args[1:2], kwargs.get("no_dist")))
+        return call.run()
+    is_collective = not call.argument(1, "no_dist")
     with (
         turn(world, _POLLING, own_errors(), shutdown.timeout()),
         overriding(queue, _nemo_ckpt_fix_is_finalizing=True),
     ):
         while is_collective and (queue.async_calls or log.expected()):
             with suppress(_SaveLost):
-                return _poll(queue, log, lambda: wrapped(*args, **kwargs))
-        return wrapped(*args, **kwargs)
+                return _poll(queue, log, call.run)
+        return call.run()
 
 
 class _SaveLost(Exception):
@@ -215,7 +224,8 @@ def _drop(queue: Any, save_ids: Collection[str]) -> None:
             queue.async_calls.remove(call)
 
 
-def execute_sync(wrapped: Any, request: Any, args: Any, kwargs: Any) -> Any:
+@wraps("AsyncRequest.execute_sync", POLLING)
+def execute_sync(call: Call) -> object:
     if current() is not None:
-        return wrapped(*args, **kwargs)
-    return LockStep("running a save", error=own_errors()).run(lambda _: wrapped(*args, **kwargs))
+        return call.run()
+    return LockStep("running a save", error=own_errors()).run(lambda _: call.run())

@@ -27,9 +27,11 @@ from ...distributed.channel import ChannelClosed
 from ...distributed.failures import original
 from ...format.layout import INDEX
 from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call, changed
 from ...transfer.feeder import Feeder
 from ...transfer.writer import WriteJob
-from ...undo import interruptible, overriding
+from ...undo import overriding
 from .. import catalog
 from ..megatron.calls import to_search
 from . import known, ordering
@@ -43,7 +45,7 @@ T = TypeVar("T")
 _planned: "weakref.WeakKeyDictionary[Any, Save]" = weakref.WeakKeyDictionary()
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     saver = sys.modules["torch.distributed.checkpoint.state_dict_saver"]
     wanted = "state_dict storage_writer process_group coordinator_rank no_dist planner"
     gates.need_parameters(saver._save_state_dict, wanted)
@@ -52,29 +54,32 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(dist.distributed_c10d._world), "pg_map", "torch's registry of groups")
 
 
-def plan_gate(module: ModuleType) -> None:
+def _plan_gate(module: ModuleType) -> None:
     wanted = "state_dict storage_writer process_group coordinator_rank planner"
     gates.need_parameters(module.save_state_dict_async_plan, wanted)
 
 
-@interruptible
-def save_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    bound = gates.bind(wrapped, args, kwargs)
-    given = bound.arguments
-    call, planner = ordering.call_of(given["planner"])
-    args, kwargs = gates.substitute(args, kwargs, given["planner"], planner)
+SAVING, IN_MEGATRON, PLANNING = Patch(_gate), Patch(_gate), Patch(_plan_gate)
+
+
+@wraps("state_dict_saver._save_state_dict", SAVING)
+@wraps("checkpoint.state_dict_saver._save_state_dict", IN_MEGATRON)
+def save_state_dict(call: Call) -> object:
+    given = call.arguments
+    ticket, planner = ordering.call_of(given["planner"])
+    call = call.replacing(given["planner"], planner)
     given["planner"], writer = planner, given["storage_writer"]
-    upstream = functools.partial(wrapped, *args, **kwargs)
-    owner = known.owner_of(bound)
-    if call and owner is not Owner.US:
-        call.leave_to_stock()
+    upstream = call.run
+    owner = known.owner_of(call)
+    if ticket and owner is not Owner.US:
+        ticket.leave_to_stock()
         # It has waited once already, but not for the earlier saves that stock is running.
-        ordering.wait_for_turn(call)
+        ordering.wait_for_turn(ticket)
     if owner is Owner.US:
         group = ALONE if given["no_dist"] else given["process_group"]
         run = functools.partial(_take_over, group, given, upstream)
         with as_torch_raises():
-            return run(call) if call else numbered(group, lambda: _path_and_state(given), run)
+            return run(ticket) if ticket else numbered(group, lambda: _path_and_state(given), run)
     if not given.get("use_collectives", True):
         return _save_an_index_for_each_rank(writer, upstream)
     if outer := _transaction_of(writer):
@@ -91,13 +96,13 @@ def _path_and_state(given: dict[str, Any]) -> tuple[object, object]:
 
 
 def _take_over(
-    group: Any, given: dict[str, Any], upstream: Callable[[], T], call: NumberedCall
+    group: Any, given: dict[str, Any], upstream: Callable[[], T], ticket: NumberedCall
 ) -> T:
     writer = given["storage_writer"]
     folder, leader = folder_of(writer), 0 if given["no_dist"] else given["coordinator_rank"]
-    request = Request(folder, True, in_background=call.turn.in_background, leader=leader)
+    request = Request(folder, True, in_background=ticket.turn.in_background, leader=leader)
     state = to_search(given["state_dict"])
-    save = Save(request, folder, call, group, reset=_forget_plans, state=state)
+    save = Save(request, folder, ticket, group, reset=_forget_plans, state=state)
 
     def write(transaction: Transaction, _: Attempt) -> T:
         with noting_unwrapped():
@@ -121,7 +126,7 @@ def _save_an_index_for_each_rank(writer: Any, upstream: Callable[[], T]) -> T:
 def _write_within(transaction: Transaction, writer: Any, upstream: Callable[[], T]) -> T:
     """Run torch's save, with the data files and the index as a part of that transaction."""
     is_megatrons = transaction.request.has_marker
-    if is_megatrons and not catalog.is_chosen(catalog.ASYNC):
+    if is_megatrons and catalog.ASYNC not in catalog.ENGINE.chosen:
         write = writer.write_data
     elif is_megatrons and known.writes_its_own_way(writer):
         write = functools.partial(_write_their_way, transaction, writer, writer.write_data)
@@ -136,47 +141,44 @@ def _write_within(transaction: Transaction, writer: Any, upstream: Callable[[], 
             return upstream()
 
 
-@interruptible
-def async_plan(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    bound = gates.bind(wrapped, args, kwargs)
-    given = bound.arguments
+@wraps("save_state_dict_async_plan", PLANNING)
+def async_plan(call: Call) -> object:
+    given = call.arguments
     writer, group = given["storage_writer"], given["process_group"]
 
     def plan_within(transaction: Transaction) -> Any:
         # The writer's own wrapper may be switched off, or passed by.
         tagged = functools.partial(_with_tag, transaction, writer.prepare_write_data)
         with overriding(writer, prepare_write_data=tagged), _sparing_caches(transaction, writer):
-            return wrapped(*args, **kwargs)
+            return call.run()
 
-    def take_over(call: NumberedCall) -> Any:
+    def take_over(ticket: NumberedCall) -> Any:
         folder, hint = folder_of(writer), getattr(writer, "separation_hint", None) or ""
         request = Request(folder, False, hint=hint, leader=given["coordinator_rank"])
-        module = sys.modules[gates.innermost(wrapped).__module__]
+        module = call.module
         cache = given.get("metadata_cache") or getattr(module, "_checkpoint_metadata_cache", None)
         reset, state = functools.partial(_forget_plans, cache), to_search(given["state_dict"])
-        save = _planned[writer] = Save(request, folder, call, group, reset=reset, state=state)
-        return save.run(
-            lambda own, _: wrapped(*args, **kwargs) if save.unsupported_reason else plan_within(own)
-        )
+        save = _planned[writer] = Save(request, folder, ticket, group, reset=reset, state=state)
+        return save.run(lambda own, _: call.run() if save.unsupported_reason else plan_within(own))
 
-    if known.owner_of(bound, is_async_plan=True) is Owner.US:
+    if known.owner_of(call, is_async_plan=True) is Owner.US:
         return numbered(group, lambda: _path_and_state(given), take_over)
     outer = _transaction_of(writer)
-    return plan_within(outer) if outer else wrapped(*args, **kwargs)
+    return plan_within(outer) if outer else call.run()
 
 
-@interruptible
-def async_finalize(wrapped: Any, instance: None, args: Any, kwargs: Any) -> None:
-    first = gates.first_argument(wrapped, args, kwargs)
+@wraps("save_state_dict_async_finalize", PLANNING)
+def async_finalize(call: Call) -> None:
+    first = call.first_argument
     writer = getattr(first, "storage_writer", first)
 
     def upstream() -> None:
         transaction = _transaction_of(writer)
         if transaction is None:
-            wrapped(*args, **kwargs)
+            call.run()
             return
         with _drafting_index(transaction, writer):
-            wrapped(*args, **kwargs)
+            call.run()
 
     if save := _planned.get(writer):
         save.finalize([upstream])
@@ -194,7 +196,7 @@ def _forget_plans(nvrx_cache: object = None) -> None:
 
 
 def _drafting_index(transaction: Transaction, writer: Any) -> AbstractContextManager[None]:
-    transaction.has_third_party |= bool(gates.changed(writer, "finish", "_finish"))
+    transaction.has_third_party |= bool(changed(writer, "finish", "_finish"))
 
     def draft(index: object, write: Callable[[str], object]) -> None:
         transaction.tensor_with_gap = transaction.tensor_with_gap or writers.gap_in_index(index)
@@ -216,9 +218,9 @@ def _finish_and_drop(finish: Any, metadata: Any, *args: Any, **kwargs: Any) -> N
 
 
 def _with_tag(transaction: Transaction, write: Any, *args: Any, **kwargs: Any) -> Any:
-    plan, _ = plan_and_planner(*args, **kwargs)
-    args, kwargs = gates.substitute(args, kwargs, plan, writers.with_tag(plan, transaction.tag))
-    return write(*args, **kwargs)
+    call = Call(write, None, args, kwargs)
+    plan, _ = plan_and_planner(call)
+    return call.replacing(plan, writers.with_tag(plan, transaction.tag)).run()
 
 
 def plan_job(
@@ -252,7 +254,8 @@ def plan_job(
 
 
 def _write_data(transaction: Transaction, writer: Any, *args: Any, **kwargs: Any) -> Future[Any]:
-    plan, planner = plan_and_planner(*args, **kwargs)
+    call = Call(writer.write_data, writer, args, kwargs)
+    plan, planner = plan_and_planner(call)
     # Megatron's thread_count is about speed. The callers of torch's own save count on their files.
     is_ours_to_choose = transaction.request.has_marker and writer.single_file_per_rank
     file_count = None if is_ours_to_choose else writers.file_count_of(writer, plan)
@@ -268,12 +271,13 @@ def _write_data(transaction: Transaction, writer: Any, *args: Any, **kwargs: Any
 def _write_their_way(
     transaction: Transaction, writer: Any, theirs: Any, *args: Any, **kwargs: Any
 ) -> Future[Any]:
-    plan, planner = plan_and_planner(*args, **kwargs)
-    args, kwargs = gates.substitute(args, kwargs, planner, CopyingPlanner(planner))
+    call = Call(theirs, writer, args, kwargs)
+    plan, planner = plan_and_planner(call)
+    call = call.replacing(planner, CopyingPlanner(planner))
 
     def write() -> list[Any]:
         job = ThirdPartyJob(transaction.destination, plan)
-        job.write = lambda: run_write_data(writer, lambda: theirs(*args, **kwargs))
+        job.write = lambda: run_write_data(writer, call.run)
         transaction.plan(job)
         writing.write(job)
         return job.results

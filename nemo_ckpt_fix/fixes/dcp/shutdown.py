@@ -5,7 +5,6 @@ import multiprocessing.util
 import os
 import weakref
 from contextvars import ContextVar
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +14,8 @@ from ... import deadlines, settings, sigterm
 from ...distributed import calls
 from ...distributed.attempt import current
 from ...log import logger, rank
-from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
 from ...transfer import buffers
 from ...transfer.job import ACTIVE
 from ...undo import interruptible, setting
@@ -34,8 +34,7 @@ _timeout: ContextVar[float | None] = ContextVar("timeout", default=None)
 timeout = _timeout.get
 
 
-def gate(module: ModuleType) -> None:
-    gates.need(dir(module.state_dict_saver), "dist", module.state_dict_saver.__name__)
+TORCH, BRIDGE = Patch(), Patch()
 
 
 def register() -> None:
@@ -62,7 +61,7 @@ def watch(queue: Any = None) -> None:
     """Note that a save is being scheduled on a queue, or else on a thread of torch's."""
     global _gpu
     register()
-    if not catalog.is_applied("finish_at_exit"):
+    if not catalog.ENGINE.is_applied("finish_at_exit"):
         return
     _gpu = buffers.current_gpu()
     if queue is not None:
@@ -118,16 +117,18 @@ def _finish_on_a_thread() -> None:
     finish()
 
 
-def destroy_process_group(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    group = args[0] if args else kwargs.get("group")
+@wraps("state_dict_saver.dist.destroy_process_group", TORCH)
+def destroy_process_group(call: Call) -> object:
+    group = call.argument(0, "group")
     if group is None or group is dist.group.WORLD:
         finish()
     else:
         _wait_for_threads(group)
-    return wrapped(*args, **kwargs)
+    return call.run()
 
 
-def before_abort(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("_abort_async_checkpoint_worker", BRIDGE, optional=True)
+def before_abort(call: Call) -> object:
     """Wrap Bridge's abort of its queue after an error. An in-process restart does not come here."""
     finish()
-    return wrapped(*args, **kwargs)
+    return call.run()

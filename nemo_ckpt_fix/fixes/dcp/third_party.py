@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from ...checkpoint.sealing import read_back
 from ...checkpoint.writer import planned_bytes
 from ...distributed.failures import os_error_behind
+from ...patching.wrappers import Call
 from ...storage.paths import StoragePath, name_file, should_retry
 from ...transfer.job import Job, Written
 from ...undo import overriding, setting
@@ -86,13 +87,13 @@ class Multiprocessing(wrapt.ObjectProxy):  # type: ignore[misc]
         return _context.get() or self.__wrapped__.get_context(*args, **kwargs)
 
 
-def keeping_errors(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+def keeping_errors(call: Call) -> object:
     """Wrap the function that writes one file. Upstream passes on only its error's text or type."""
-    bucket = kwargs.get("write_bucket")
+    bucket = call.kwargs.get("write_bucket")
     if not bucket or (threads := _writing.get(Path(bucket[0]).parent.resolve())) is None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     threads.workers.append(threading.current_thread())
-    result = wrapped(*args, **kwargs)
+    result = call.run()
     if isinstance(result, tuple) and isinstance(result[-1], Exception):
         threads.errors.append(result[-1])
     return result

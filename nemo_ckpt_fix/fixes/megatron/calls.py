@@ -23,7 +23,7 @@ def folder_of(path: object) -> StoragePath:
 
 def to_search(state: object) -> object:
     """Return the state dict, unless the look for NaN is switched off with the fix that uses it."""
-    return state if catalog.is_chosen(catalog.RESUME) else None
+    return state if catalog.RESUME in catalog.ENGINE.chosen else None
 
 
 def fresh_copy(state: Any, change: Callable[[Any], None] | None = None) -> Any:

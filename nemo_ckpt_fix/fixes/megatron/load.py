@@ -2,7 +2,6 @@
 
 import functools
 from contextlib import suppress
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -15,9 +14,11 @@ from ...distributed.calls import ALONE
 from ...errors import CheckpointError, combine
 from ...format.layout import MARKER, Refused
 from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
 from ...storage.commit import recover
 from ...storage.paths import StoragePath
-from ...undo import collector_paused, interruptible
+from ...undo import collector_paused
 from .. import catalog
 from ..dcp.load import check_index
 from . import calls, plans
@@ -47,12 +48,7 @@ ERROR_HINTS = {
 }
 
 
-def gate(module: ModuleType) -> None:
-    gates.need_parameters(module.load, "sharded_state_dict checkpoint_dir sharded_strategy")
-
-
-def config_gate(module: ModuleType) -> None:
-    gates.need_parameters(module.maybe_load_config, "checkpoint_dir")
+SERIALIZATION, PACKAGE, CORE = Patch(), Patch(), Patch()
 
 
 def _refuse_an_absurd_marker(folder: StoragePath) -> None:
@@ -65,15 +61,16 @@ def _refuse_an_absurd_marker(folder: StoragePath) -> None:
         return  # Upstream has its own words for that.
 
 
-def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("maybe_load_config", CORE, parameters="checkpoint_dir")
+def maybe_load_config(call: Call) -> object:
     """Finish a commit that has taken the marker away. Every way of opening a checkpoint asks."""
-    path = gates.first_argument(wrapped, args, kwargs)
+    path = call.first_argument
     if path:
         _refuse_an_absurd_marker(calls.folder_of(path))
     for _ in range(_MAX_LOOKS):
         # A commit may also take it away between upstream's look for it and its open().
         with suppress(FileNotFoundError):
-            if (config := wrapped(*args, **kwargs)) is not None:
+            if (config := call.run()) is not None:
                 return config
         try:
             if not (path and recover(calls.folder_of(path), defer=log.rank() != 0)):
@@ -82,28 +79,33 @@ def maybe_load_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> A
             return None
         except CheckpointError as error:
             raise combine(str(error), (), calls.own_errors()) from error.__cause__
-    return wrapped(*args, **kwargs)
+    return call.run()
 
 
-def read(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("load_common_state_dict", SERIALIZATION)
+@wraps("load_tensors_metadata", SERIALIZATION)
+@wraps("load_sharded_metadata", SERIALIZATION, optional=True)
+def read(call: Call) -> object:
     """Wrap the functions that read a part of a checkpoint, and need no other rank."""
 
     def once(_: Attempt | None) -> Any:
-        is_common_state = wrapped.__name__ == "load_common_state_dict"
+        is_common_state = call.function.__name__ == "load_common_state_dict"
         if is_common_state:
             _check_common_state()
         if not is_common_state or _traits().has_common_state_in_index:
             check_index()
-        return wrapped(*args, **kwargs)
+        return call.run()
 
-    path = gates.bind(wrapped, args, kwargs).arguments.get("checkpoint_dir")
+    path = call.arguments.get("checkpoint_dir")
     return _load_of(path).run(once, is_whole=False)
 
 
-@interruptible
+@wraps(
+    "load", SERIALIZATION, PACKAGE, parameters="sharded_state_dict checkpoint_dir sharded_strategy"
+)
 @collector_paused()
-def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    given = gates.bind(wrapped, args, kwargs).arguments
+def load(call: Call) -> object:
+    given = call.arguments
     strategy, state = given["sharded_strategy"], given["sharded_state_dict"]
     restore = calls.restorer(state)
 
@@ -114,7 +116,7 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
             plans.forget_if_stale(strategy, state, attempt)
         _check_common_state()
         check_index()
-        return wrapped(*args, **kwargs)
+        return call.run()
 
     if resuming := resume.current():
         resuming.touched |= {("asked", key) for key in calls.tensor_keys(state)}
@@ -129,8 +131,8 @@ def load(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
 def _load_of(path: object) -> Load:
     return Load(
         path, calls.folder_of(path), calls.own_errors(), has_marker=True,
-        is_checked=catalog.is_applied(catalog.READER), error_hints=ERROR_HINTS,
-        leaves_notes=catalog.is_chosen(catalog.RESUME),
+        is_checked=catalog.ENGINE.is_applied(catalog.READER), error_hints=ERROR_HINTS,
+        leaves_notes=catalog.RESUME in catalog.ENGINE.chosen,
     )  # fmt: skip
 
 

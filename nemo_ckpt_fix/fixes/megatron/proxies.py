@@ -11,12 +11,20 @@ from ...checkpoint import transaction
 from ...distributed.attempt import current
 from ...distributed.failures import os_error_behind
 from ...errors import GateError
+from ...patching.patch import Patch, replaces
 from ...storage.paths import name_file
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     if getattr(module, "torch", torch).__name__ != "torch":
         raise GateError("its `torch` is not PyTorch")
+
+
+HOST_FLAGS, TORCH_IN_SERIALIZATION, TORCH_IN_COMMON_STRATEGY = (
+    Patch(_gate),
+    Patch(_gate),
+    Patch(_gate),
+)
 
 
 def _on_host() -> bool:
@@ -29,6 +37,7 @@ class _HostCuda(wrapt.ObjectProxy):  # type: ignore[misc]
         return "cpu" if _on_host() else self.__wrapped__.current_device()
 
 
+@replaces("torch", HOST_FLAGS, optional=True)
 class HostFlags(wrapt.ObjectProxy):  # type: ignore[misc]
     """These modules put their flags on the GPU only for NCCL's sake, which a full card refuses."""
 
@@ -42,6 +51,7 @@ class HostFlags(wrapt.ObjectProxy):  # type: ignore[misc]
         )
 
 
+@replaces("torch", TORCH_IN_COMMON_STRATEGY, optional=True)
 class SaveByStream(wrapt.ObjectProxy):  # type: ignore[misc]
     """torch.save to a path says no more of a full disk than "unexpected pos"."""
 
@@ -64,6 +74,7 @@ class _Barrier(wrapt.ObjectProxy):  # type: ignore[misc]
         return saving.barrier()
 
 
+@replaces("torch", TORCH_IN_SERIALIZATION, optional=True)
 class CommitAtBarrier(SaveByStream):
     """For the module of save(), whose last act is a barrier."""
 

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -21,10 +20,13 @@ from ...checkpoint.writer import Resolved
 from ...distributed import attempt as attempts
 from ...distributed import memo
 from ...errors import Retryable
-from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call, is_defined_in
 from ...transfer.segments import is_plain
 from ...undo import setting
 from . import calls
+
+TORCH_STRATEGY, VALIDATION, FULLY_PARALLEL = Patch(), Patch(), Patch()
 
 
 @dataclass
@@ -56,11 +58,6 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 _planning: ContextVar[_Planning | None] = ContextVar("planning", default=None)
 
 
-def gate(module: ModuleType) -> None:
-    gates.need_parameters(module.mcore_to_pyt_state_dict, "state_dict is_loading")
-    gates.need(dir(module.MCoreSavePlanner), "create_global_plan", "MCoreSavePlanner")
-
-
 def _describe(shards: Iterable[Any], *, with_data: bool = False) -> tuple[Any, ...]:
     """All but the values."""
     found = []
@@ -84,17 +81,18 @@ def _recall(step: str, signature: object, group: Any = None) -> memo.Entry | Non
     return memo.recall(attempt, channel, step, signature) if channel else None
 
 
-def determine_global_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("determine_global_metadata", VALIDATION, optional=True)
+def determine_global_metadata(call: Call) -> object:
     """In a save its result is only validated, and what was valid is valid again."""
-    state, group = _state_and_group(*args, **kwargs)
+    state, group = _state_and_group(*call.args, **call.kwargs)
     save = transaction.current()
     entry = save and _recall(
         f"validation {len(save.once_planned)}", _describe(calls.leaves(state)), group
     )
     if not (save and entry):
-        return wrapped(*args, **kwargs)
+        return call.run()
     save.once_planned.append(lambda: setattr(entry, "value", True))
-    return ([], [[]]) if entry.value else wrapped(*args, **kwargs)
+    return ([], [[]]) if entry.value else call.run()
 
 
 def _state_and_group(
@@ -103,32 +101,37 @@ def _state_and_group(
     return sharded_state_dict, process_group
 
 
-def determine_distribution(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("determine_main_replica_uniform_distribution", FULLY_PARALLEL, optional=True)
+def determine_distribution(call: Call) -> object:
     """Which rank of a fully parallel group writes which replica."""
-    state, group, *options = gates.bind(wrapped, args, kwargs).arguments.values()
+    state, group, *options = call.arguments.values()
     if transaction.current() is None or any(options):
-        return wrapped(*args, **kwargs)
+        return call.run()
     entry = _recall("distribution", _describe(calls.leaves(state)), group)
     if entry is None:
-        return wrapped(*args, **kwargs)
-    entry.value = entry.value or [wrapped(*args, **kwargs)]
+        return call.run()
+    entry.value = entry.value or [call.run()]
     return entry.value[0]
 
 
-def save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
+@wraps("TorchDistSaveShardedStrategy.save", TORCH_STRATEGY)
+@wraps("TorchDistSaveShardedStrategy.async_save", TORCH_STRATEGY)
+def save(call: Call) -> object:
+    strategy = call.instance
     if transaction.current() is None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     module = sys.modules["megatron.core.dist_checkpointing.strategies.torch"]
     planning = _Planning(
         # Upstream's own cache, and another tool's wrapper, have to see every tensor.
-        gates.is_defined_in(wrapped, module)
+        is_defined_in(call.function, module)
         and (
-            wrapped.__name__ == "save" or not getattr(strategy, "use_cached_ckpt_structure", False)
+            call.function.__name__ == "save"
+            or not getattr(strategy, "use_cached_ckpt_structure", False)
         )
         and strategy.keep_only_main_replica
     )
     with setting(_planning, planning):
-        request = wrapped(*args, **kwargs)
+        request = call.run()
     if planning.reusing and not planning.reached_writer:
         raise Retryable from RuntimeError("the writer has been replaced since the last save")
     if planning.entry and planning.reached_writer:
@@ -136,14 +139,14 @@ def save(wrapped: Any, strategy: Any, args: Any, kwargs: Any) -> Any:
     return request
 
 
-def mcore_to_pyt_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("mcore_to_pyt_state_dict", TORCH_STRATEGY, parameters="state_dict is_loading")
+def mcore_to_pyt_state_dict(call: Call) -> object:
     planning = _planning.get()
     if planning is None or planning.entry:
-        return wrapped(*args, **kwargs)
-    call = gates.bind(wrapped, args, kwargs)
+        return call.run()
     state = call.arguments["state_dict"]
     module = sys.modules["megatron.core.dist_checkpointing.strategies.torch"]
-    allowed = planning.allowed and gates.is_defined_in(wrapped, module)
+    allowed = planning.allowed and is_defined_in(call.function, module)
     flat = (shard for each in state.values() for shard in each)
     shards = _describe(flat, with_data=True) if allowed else None
     planning.entry = _recall("plan", None if shards is None else (tuple(state), shards))
@@ -153,20 +156,21 @@ def mcore_to_pyt_state_dict(wrapped: Any, instance: None, args: Any, kwargs: Any
         if planning.reusing:
             planning.plan = planning.entry.value
             held_back = planning.plan.items
-            call.arguments["state_dict"] = {k: v for k, v in state.items() if k not in held_back}
-    return wrapped(*call.args, **call.kwargs)
+            call = call.replacing(state, {k: v for k, v in state.items() if k not in held_back})
+    return call.run()
 
 
-def create_global_plan(wrapped: Any, planner: Any, args: Any, kwargs: Any) -> Any:
-    planning, local_plans = _planning.get(), gates.first_argument(wrapped, args, kwargs)
+@wraps("MCoreSavePlanner.create_global_plan", TORCH_STRATEGY)
+def create_global_plan(call: Call) -> object:
+    planning, local_plans = _planning.get(), call.first_argument
     if planning is None or planning.entry is None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     plan = planning.plan
     if planning.reusing:
         shown = list(local_plans)
         local_plans[:] = plan.local_plans  # Upstream goes on to put this list into the index.
         return shown, copy.copy(plan.index)
-    plans, index = wrapped(*args, **kwargs)
+    plans, index = call.run()
     plan.index, plan.local_plans = copy.copy(index), list(local_plans)
     return plans, index
 

@@ -15,12 +15,13 @@ from ...distributed.attempt import Attempt
 from ...distributed.calls import NumberedCall, numbered, resolved
 from ...format.layout import COMMON, MANIFEST, MARKER
 from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call, changed, innermost, is_changed
 from ...transfer import buffers
-from ...undo import interruptible
 from . import calls, plans
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     wanted = "sharded_state_dict checkpoint_dir sharded_strategy async_sharded_save"
     gates.need_parameters(module.save, wanted)
     gates.need(gates.words(module.save), "save_config finalize_fns", "save()")
@@ -28,43 +29,45 @@ def gate(module: ModuleType) -> None:
     gates.need(dir(dist.distributed_c10d._world), "pg_map", "torch's registry of groups")
 
 
-def package_gate(package: ModuleType) -> None:
-    gate(package.serialization)
+def _package_gate(package: ModuleType) -> None:
+    _gate(package.serialization)
 
 
-@interruptible
-def save(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    if not dist.is_initialized() or _is_entered_again(wrapped, args, kwargs):
-        return wrapped(*args, **kwargs)
+SERIALIZATION, PACKAGE, COMMON_STRATEGY = Patch(_gate), Patch(_package_gate), Patch()
+
+
+@wraps("save", SERIALIZATION, PACKAGE)
+def save(call: Call) -> object:
+    if not dist.is_initialized() or _is_entered_again(call):
+        return call.run()
     return numbered(
         None,
-        lambda: _path_and_state(wrapped, args, kwargs),
-        lambda call: _save(call, wrapped, args, kwargs),
+        lambda: _path_and_state(call),
+        lambda own: _save(own, call),
     )
 
 
-def _path_and_state(wrapped: Any, args: Any, kwargs: Any) -> tuple[object, object]:
-    given = gates.bind(wrapped, args, kwargs).arguments
+def _path_and_state(call: Call) -> tuple[object, object]:
+    given = call.arguments
     return given["checkpoint_dir"], given["sharded_state_dict"]
 
 
-def _is_entered_again(wrapped: Any, args: Any, kwargs: Any) -> bool:
+def _is_entered_again(call: Call) -> bool:
     """save is bound in two modules, so we may be on both sides of another tool's wrapper."""
     if current() is None:
         return False
-    path, _ = _path_and_state(wrapped, args, kwargs)
+    path, _ = _path_and_state(call)
     outer = writing_to(calls.folder_of(path))
-    if outer is None or outer.state is not State.OPEN or wrapped in outer.entry_points:
+    if outer is None or outer.state is not State.OPEN or call.function in outer.entry_points:
         return False
-    outer.entry_points.append(wrapped)
+    outer.entry_points.append(call.function)
     return True
 
 
-def _save(numbered_call: NumberedCall, wrapped: Any, args: Any, kwargs: Any) -> Any:
+def _save(numbered_call: NumberedCall, call: Call) -> Any:
     if resolved(None) is None:  # A dry run, on the fake backend.
-        return wrapped(*args, **kwargs)
-    call = gates.bind(wrapped, args, kwargs)
-    given = dict(call.arguments)
+        return call.run()
+    given = call.arguments
     path, strategy = given["checkpoint_dir"], given["sharded_strategy"]
     folder, layers = calls.folder_of(path), calls.layers(strategy)
 
@@ -75,20 +78,18 @@ def _save(numbered_call: NumberedCall, wrapped: Any, args: Any, kwargs: Any) -> 
 
         attempt.shares_objects = True
         transaction.barrier = barrier if transaction.request.blocking else None
-        transaction.entry_points.append(wrapped)
-        transaction.has_third_party = gates.is_changed(wrapped) or any(
-            gates.changed(layer, "save", "async_save") for layer in layers
+        transaction.entry_points.append(call.function)
+        transaction.has_third_party = is_changed(call.function) or any(
+            changed(layer, "save", "async_save") for layer in layers
         )
         state = calls.fresh_copy(
             given["sharded_state_dict"], _off_the_gpu if attempt.number else None
         )
-        call.arguments["sharded_state_dict"] = state
         plans.forget_if_stale(strategy, state, attempt)
         try:
-            return wrapped(*call.args, **call.kwargs)
+            return call.replacing(given["sharded_state_dict"], state).run()
         finally:
-            # Freed now, the copy is not there for the cycle collector to walk when it resumes.
-            call.arguments["sharded_state_dict"] = transaction.barrier = None
+            transaction.barrier = None
 
     hint = next(filter(None, (getattr(layer, "separation_hint", None) for layer in layers)), "")
     whole = Save(
@@ -104,7 +105,7 @@ def _save(numbered_call: NumberedCall, wrapped: Any, args: Any, kwargs: Any) -> 
     request = whole.run(upstream)
     if not whole.request.blocking and request is not None:
         # The request's first finalizer, so that any of another tool's run after the commit.
-        count = _count_upstreams(request.finalize_fns, gates.innermost(wrapped).__module__)
+        count = _count_upstreams(request.finalize_fns, innermost(call.function).__module__)
         finalize = functools.partial(whole.finalize, request.finalize_fns[:count])
         request.finalize_fns[:count] = [finalize]
     return request
@@ -116,48 +117,54 @@ def _count_upstreams(finalizers: list[Any], module: str) -> int:
     return max(own, default=len(finalizers))
 
 
-def next_entry(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("next", SERIALIZATION)
+def next_entry(call: Call) -> object:
     """Hide the destination's entries, our stage among them, from the check that it is empty."""
-    entry = wrapped(*args, **kwargs)
+    entry = call.run()
     return None if current() and isinstance(entry, os.PathLike) else entry
 
 
-def save_config(wrapped: Any, instance: None, args: Any, kwargs: Any) -> None:
-    _draft(MARKER, wrapped, args, kwargs)
+@wraps("save_config", SERIALIZATION)
+def save_config(call: Call) -> None:
+    _draft(MARKER, call)
 
 
-def save_common(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> None:
-    _draft(COMMON, wrapped, args, kwargs)
+@wraps("save_common", SERIALIZATION, optional=True)
+@wraps("_save_common_dict", SERIALIZATION, optional=True)
+@wraps("TorchCommonSaveStrategy.save_common", COMMON_STRATEGY, optional=True)
+def save_common(call: Call) -> None:
+    _draft(COMMON, call)
 
 
-def _draft(name: str, wrapped: Any, args: Any, kwargs: Any) -> None:
-    """NumberedCall a function that writes one small file, with the leader's stage for its directory."""
-    path = gates.bind(wrapped, args, kwargs).arguments["checkpoint_dir"]
+def _draft(name: str, call: Call) -> None:
+    """Call a function that writes one small file, with the leader's stage for its directory."""
+    path = call.arguments["checkpoint_dir"]
     transaction = writing_to(calls.folder_of(path))
     if transaction is None or transaction.commit is None:
-        wrapped(*args, **kwargs)
+        call.run()
         return
 
     def write(folder: str) -> None:
-        own_args, own_kwargs = gates.substitute(args, kwargs, path, type(path)(folder))
-        wrapped(*own_args, **own_kwargs)
+        own = call.replacing(path, type(path)(folder))
+        own.run()
 
     transaction.draft(name, write)
 
 
-def save_integrity_manifest(wrapped: Any, instance: None, args: Any, kwargs: Any) -> None:
+@wraps("save_integrity_manifest", SERIALIZATION, optional=True)
+def save_integrity_manifest(call: Call) -> None:
     """Put off Megatron's hashes of every file until the index has its seal."""
     from megatron.core.dist_checkpointing.validation import _compute_file_hash
 
-    path = gates.first_argument(wrapped, args, kwargs)
+    path = call.first_argument
     transaction = writing_to(calls.folder_of(path))
     if transaction is None or (commit := transaction.commit) is None:
-        wrapped(*args, **kwargs)
+        call.run()
         return
 
     def hash_small_files(folder: str) -> None:
-        own_args, own_kwargs = gates.substitute(args, kwargs, path, folder)
-        wrapped(*own_args, **own_kwargs)
+        own = call.replacing(path, folder)
+        own.run()
 
     def hash_all(data_files: list[str]) -> None:
         # Upstream hashes one folder, and the destination still holds the old checkpoint.

@@ -4,31 +4,35 @@ So the step is chosen then, and with all of its data checked: there will be no s
 """
 
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 
 from ...checkpoint.resume import Resume
-from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
 from ...runs import frameworks, trackers
 from ...runs.frameworks import MODELOPT
 from ..megatron import calls
 from . import resume as resuming
 
+MEGATRON_LM, BRIDGE = Patch(), Patch()
 
-def get_sharded_load_dir(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+
+@wraps("get_sharded_load_dir", MEGATRON_LM, optional=True)
+def get_sharded_load_dir(call: Call) -> object:
     from megatron.training import checkpointing
 
-    run = gates.first_argument(wrapped, args, kwargs)
+    run = call.first_argument
     own_runs = resuming.own_runs(checkpointing.load_checkpoint, {})
     step = _checked_step(run, Resume(own_runs, calls.own_errors(), calls.folder_of))
-    return (Path(step), "") if step else wrapped(*args, **kwargs)
+    return (Path(step), "") if step else call.run()
 
 
-def get_modelopt_checkpoint_path(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    run = gates.first_argument(wrapped, args, kwargs)
+@wraps("_get_modelopt_checkpoint_path", BRIDGE, optional=True)
+def get_modelopt_checkpoint_path(call: Call) -> object:
+    run = call.first_argument
     resume = Resume(resuming.being_set_up.get(), calls.own_errors(), calls.folder_of)
-    return _checked_step(run, resume) or wrapped(*args, **kwargs)
+    return _checked_step(run, resume) or call.run()
 
 
 def _checked_step(run: object, resume: Resume) -> str | None:

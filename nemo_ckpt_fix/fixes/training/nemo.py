@@ -7,25 +7,27 @@ from typing import Any
 from ...checkpoint import fallback, next_start
 from ...log import warn_once
 from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
 from ...runs import frameworks, judge
 from ...runs.frameworks import Step
 from ...storage import small_files
 from ...storage.paths import locate
 
 
-def gate(module: ModuleType) -> None:
+def _gate(module: ModuleType) -> None:
     gates.need(dir(module), "AutoResume", module.__name__)
 
 
-def manager_gate(module: ModuleType) -> None:
-    gates.need_parameters(module.check_resume, "trainer resume_if_exists resume_from_checkpoint")
+AUTO_RESUME, EXP_MANAGER = Patch(_gate), Patch()
 
 
-def check_resume(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    given = gates.bind(wrapped, args, kwargs).arguments
+@wraps("check_resume", EXP_MANAGER, parameters="trainer resume_if_exists resume_from_checkpoint")
+def check_resume(call: Call) -> object:
+    given = call.arguments
     trainer = given["trainer"]
     named = getattr(trainer, "ckpt_path", None), str(given["resume_from_checkpoint"])
-    result = wrapped(*args, **kwargs)
+    result = call.run()
     if not given["resume_if_exists"]:
         return result
     if (found := getattr(trainer, "ckpt_path", None)) not in named:
@@ -35,11 +37,13 @@ def check_resume(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def find_trainer_ckpt_path(wrapped: Any, auto_resume: Any, args: Any, kwargs: Any) -> Any:
+@wraps("AutoResume._find_trainer_ckpt_path", AUTO_RESUME, optional=True)
+def find_trainer_ckpt_path(call: Call) -> object:
     """Only called for resume_if_exists, and never for a path that the user has named."""
     from nemo.utils import AppState
 
-    if found := wrapped(*args, **kwargs):
+    auto_resume = call.instance
+    if found := call.run():
         return _unless_damaged(found)
     run = auto_resume.resume_from_directory or f"{AppState().log_dir}/checkpoints"
     fallback.warn_of_unused_steps(locate(run))
@@ -59,13 +63,14 @@ def _unless_damaged(found: Any) -> Any:
     return found if step == last else Path(step.path.path)
 
 
-def filter_out_unfinished(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("_filter_out_unfinished_checkpoints", EXP_MANAGER, optional=True)
+def filter_out_unfinished(call: Call) -> object:
     """Leave NeMo the one -last checkpoint to resume from, where a seal says which that is.
 
     Of several, NeMo 1 takes none and NeMo 2 goes by time stamps. A kill or a fallback leaves two.
     """
-    paths = gates.first_argument(wrapped, args, kwargs)
-    finished = wrapped(*args, **kwargs)
+    paths = call.first_argument
+    finished = call.run()
     steps = {step: path for path in finished or paths if (step := _last_at(path))}
     if len(steps) != len(finished or paths) or not steps or len(finished) == 1:
         return finished

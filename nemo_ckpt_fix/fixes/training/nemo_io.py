@@ -8,15 +8,19 @@ from typing import Any
 
 from ... import settings
 from ...patching import gates
-from ...undo import interruptible, overriding
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
+from ...undo import overriding
+
+CHECKPOINT_IO = Patch()
 
 
-@interruptible
-def save_checkpoint(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
+@wraps("MegatronCheckpointIO.save_checkpoint", CHECKPOINT_IO, optional=True)
+def save_checkpoint(call: Call) -> object:
     from megatron.core import dist_checkpointing
 
-    if "rmtree" not in gates.words(wrapped):
-        return wrapped(*args, **kwargs)
+    if "rmtree" not in gates.words(call.function):
+        return call.run()
     caller, errors = threading.current_thread(), list[BaseException]()
     save, is_complete = dist_checkpointing.save, dist_checkpointing.check_is_distributed_checkpoint
 
@@ -35,7 +39,7 @@ def save_checkpoint(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
     with overriding(
         dist_checkpointing, save=save_and_hold_error, check_is_distributed_checkpoint=is_to_skip
     ):
-        result = wrapped(*args, **kwargs)
+        result = call.run()
     if errors:
         raise errors.pop()
     return result

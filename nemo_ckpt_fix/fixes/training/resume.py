@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch.distributed as dist
@@ -15,7 +14,8 @@ from ...checkpoint.fallback import warn_of_unused_steps
 from ...checkpoint.resume import NO_STEP, Resume, current
 from ...errors import CheckpointError, combine
 from ...log import rank
-from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call, innermost
 from ...runs import trackers
 from ...runs.trackers import Pointer
 from ...storage.paths import StoragePath
@@ -25,20 +25,15 @@ from ..megatron import calls
 being_set_up: ContextVar[Collection[StoragePath]] = ContextVar("being set up", default=())
 
 
-def setup_gate(module: ModuleType) -> None:
-    gates.need_parameters(module.setup, "state")
-
-
-def gate(module: ModuleType) -> None:
-    """Whatever else a tree lacks, it then resumes as on stock."""
-    gates.need(dir(module), "load_checkpoint", module.__name__)
+# Whatever optional function a tree lacks, it then resumes as on stock.
+MEGATRON_LM, BRIDGE, BRIDGE_SETUP = Patch(), Patch(), Patch()
 
 
 def configuration(function: Any, given: dict[str, Any]) -> Any:
     """The job's checkpoint settings. Megatron-LM has moved them from its arguments to a config."""
     if hasattr(given.get("state"), "cfg"):
         return given["state"].cfg.checkpoint
-    module = sys.modules[gates.innermost(function).__module__]
+    module = sys.modules[innermost(function).__module__]
     if "args" not in given and hasattr(module, "resolve_checkpoint_load_dir"):
         return module.get_run_config().checkpoint
     return given["args"] if "args" in given else module.get_args()
@@ -47,9 +42,7 @@ def configuration(function: Any, given: dict[str, Any]) -> Any:
 def _only_evaluates(function: Any, given: dict[str, Any], config: Any) -> bool:
     whole = getattr(given.get("state"), "cfg", None)
     if whole is None and not hasattr(config, "skip_train"):
-        whole = getattr(
-            sys.modules[gates.innermost(function).__module__], "get_run_config", object
-        )()
+        whole = getattr(sys.modules[innermost(function).__module__], "get_run_config", object)()
     sections = config, getattr(whole, "train", None), getattr(whole, "validation", None)
     return any(getattr(section, "skip_train", False) for section in sections)
 
@@ -85,36 +78,40 @@ def _warn_if_no_tracker(runs: Collection[StoragePath]) -> None:
                     warn_of_unused_steps(run)
 
 
-def setup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("setup", BRIDGE_SETUP, parameters="state")
+def setup(call: Call) -> object:
     """Wrap Bridge's set-up, which builds the model, and without a tracker never asks for a load."""
-    runs = own_runs(wrapped, gates.bind(wrapped, args, kwargs).arguments)
+    runs = own_runs(call.function, call.arguments)
     _warn_if_no_tracker(runs)
     token = being_set_up.set(runs)
     try:
-        return wrapped(*args, **kwargs)
+        return call.run()
     finally:
         being_set_up.reset(token)
 
 
-def load_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    given = gates.bind(wrapped, args, kwargs).arguments
-    runs = own_runs(wrapped, given)
+@wraps("load_checkpoint", MEGATRON_LM, BRIDGE)
+@wraps("load_args_from_checkpoint", MEGATRON_LM, optional=True)
+def load_checkpoint(call: Call) -> object:
+    given = call.arguments
+    runs = own_runs(call.function, given)
     # With a group of its own, only some of the ranks may be here.
     if not runs or current() or given.get("checkpoint_group") is not None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     _warn_if_no_tracker(runs)
     resume = Resume(runs, calls.own_errors(), calls.folder_of)
     # The arguments are read first, and the load that follows says what was skipped.
-    return resume.run(lambda: wrapped(*args, **kwargs), quietly="args" in given)
+    return resume.run(call.run, quietly="args" in given)
 
 
-def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("_load_base_checkpoint", MEGATRON_LM, BRIDGE, optional=True)
+def load_base_checkpoint(call: Call) -> object:
     resume = current()
     if resume is None:
-        return wrapped(*args, **kwargs)
+        return call.run()
     resume.collective = True
     try:
-        result = wrapped(*args, **kwargs)
+        result = call.run()
     except SystemExit:  # From --exit-on-missing-checkpoint.
         resume.refuse_to_start_afresh()
         raise
@@ -129,13 +126,14 @@ def load_base_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -
     return result
 
 
-def get_checkpoint_format(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("_get_checkpoint_format", MEGATRON_LM, BRIDGE, optional=True)
+def get_checkpoint_format(call: Call) -> object:
     """Wrap the first look at the chosen step, which another job may be deleting."""
     resume = current()
     if resume is None or not resume.collective:
-        return wrapped(*args, **kwargs)
-    what = f"opening {str(gates.first_argument(wrapped, args, kwargs))!r}"
-    return resume.together(what, lambda: wrapped(*args, **kwargs))
+        return call.run()
+    what = f"opening {str(call.first_argument)!r}"
+    return resume.together(what, call.run)
 
 
 def _answer(run: Any, ask: Callable[[], Any], shape: tuple[object, ...] = ()) -> Any:
@@ -156,12 +154,13 @@ def _answer(run: Any, ask: Callable[[], Any], shape: tuple[object, ...] = ()) ->
     return (*resume.step(str(run), pointer), *shape)
 
 
-def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    tracker = gates.first_argument(wrapped, args, kwargs)
+@wraps("read_metadata", MEGATRON_LM, BRIDGE, optional=True)
+def read_metadata(call: Call) -> object:
+    tracker = call.first_argument
 
     def ask() -> Any:
         try:
-            return wrapped(*args, **kwargs)
+            return call.run()
         except SystemExit as ending:
             if ending.code:
                 raise
@@ -172,18 +171,21 @@ def read_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
     return _answer(os.path.dirname(tracker), ask)
 
 
-def resolve_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    run = gates.bind(wrapped, args, kwargs).arguments["load_dir"]
+@wraps("_resolve_load_iteration", MEGATRON_LM, optional=True)
+@wraps("_resolve_checkpoint_iteration", BRIDGE, optional=True)
+def resolve_iteration(call: Call) -> object:
+    run = call.arguments["load_dir"]
     # Megatron-LM's also names the tracker, for its messages.
-    names_it = run and wrapped.__name__ == "_resolve_load_iteration"
+    names_it = run and call.function.__name__ == "_resolve_load_iteration"
     shape = (os.path.join(run, trackers.TEXT),) if names_it else ()
-    return _answer(run, lambda: wrapped(*args, **kwargs), shape)
+    return _answer(run, call.run, shape)
 
 
-def non_persistent_iteration(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("_get_non_persistent_iteration", MEGATRON_LM, BRIDGE, optional=True)
+def non_persistent_iteration(call: Call) -> object:
     """Return the non-persistent step to load: none that is damaged, or not the one asked for."""
-    run, config, *_ = gates.bind(wrapped, args, kwargs).arguments.values()
+    run, config, *_ = call.arguments.values()
     if config == "global":  # Bridge gives only the kind, and does not ask read_metadata.
-        return _answer(run, lambda: (wrapped(*args, **kwargs), False))[0]
-    step, named = wrapped(*args, **kwargs), getattr(config, "ckpt_step", None)
+        return _answer(run, lambda: (call.run(), False))[0]
+    step, named = call.run(), getattr(config, "ckpt_step", None)
     return NO_STEP if named and step != named else step

@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import suppress
-from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -10,12 +9,15 @@ import wrapt
 from ...checkpoint.fallback import known_damage
 from ...checkpoint.transaction import in_flight
 from ...log import logger, warn_once
-from ...patching import gates
+from ...patching.patch import Patch, replaces, wraps
+from ...patching.wrappers import Call
 from ...runs import frameworks, spared, trackers
 from ...runs.frameworks import Step
 from ...runs.retention import Retention
 from ...storage.paths import StoragePath
 from ..megatron import calls
+
+MEGATRON, NEMO_RL = Patch(), Patch()
 
 
 class _CleanUp:
@@ -75,21 +77,20 @@ def _clean_up_of(run: object) -> _CleanUp:
     return _clean_ups.setdefault(folder, _CleanUp(folder))
 
 
-def gate(module: ModuleType) -> None:
-    gates.need(dir(module), "shutil", module.__name__)
-
-
-def cleanup(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("cleanup_old_non_persistent_checkpoint", MEGATRON, optional=True)
+def cleanup(call: Call) -> object:
     """Make a clean-up that keeps the highest numbers keep as many steps that are whole."""
-    given = gates.bind(wrapped, args, kwargs).arguments
+    given = call.arguments
     _clean_up_of(given["save_dir"]).begin(given["leave_ckpt_num"])
-    return wrapped(*args, **kwargs)
+    return call.run()
 
 
-def remove_old_checkpoints(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
+@wraps("CheckpointManager.remove_old_checkpoints", NEMO_RL)
+def remove_old_checkpoints(call: Call) -> object:
     """Wrap NeMo-RL's clean-up. It keeps the highest step, which may be the damaged one."""
+    manager = call.instance
     _clean_up_of(manager.checkpoint_dir).begin(1)
-    return wrapped(*args, **kwargs)
+    return call.run()
 
 
 def delete_spared(run: object) -> None:
@@ -110,6 +111,7 @@ def is_spared(path: object) -> bool:
     return True
 
 
+@replaces("shutil", NEMO_RL)
 class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
     def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
         if not is_spared(path):
@@ -122,6 +124,7 @@ class _Client(wrapt.ObjectProxy):  # type: ignore[misc]
             self.__wrapped__.delete(path, *args, **kwargs)
 
 
+@replaces("MultiStorageClientFeature", MEGATRON, optional=True)
 class ClientFeature(wrapt.ObjectProxy):  # type: ignore[misc]
     """For MultiStorageClientFeature. While it is on, Bridge deletes through the client."""
 

@@ -1,32 +1,25 @@
 """verl's and NeMo-RL's lookups of their newest step, which a driver makes for its workers."""
 
-from types import ModuleType
-from typing import Any
-
 import torch.distributed as dist
 
 from ...checkpoint import fallback, next_start
 from ...errors import combine
-from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
 from ...runs import frameworks, trackers
 from ...storage.paths import locate
 
-
-def verl_gate(module: ModuleType) -> None:
-    gates.need_parameters(module.find_latest_ckpt_path, "path")
+VERL, NEMO_RL = Patch(), Patch()
 
 
-def nemo_rl_gate(module: ModuleType) -> None:
-    gates.need(dir(module.CheckpointManager), "get_latest_checkpoint_path", "CheckpointManager")
-
-
-def find_latest_ckpt_path(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
-    if (path := gates.first_argument(wrapped, args, kwargs)) is None:
-        return wrapped(*args, **kwargs)
+@wraps("find_latest_ckpt_path", VERL, parameters="path")
+def find_latest_ckpt_path(call: Call) -> object:
+    if (path := call.first_argument) is None:
+        return call.run()
     run = locate(path)
     fallback.repair_trackers(run)
     try:
-        found = wrapped(*args, **kwargs)
+        found = call.run()
     except ValueError as error:
         tracker = str(run / trackers.TEXT)
         text = f"{tracker!r} names no step. `nemo-ckpt-fix resume --repair` rebuilds it"
@@ -36,8 +29,9 @@ def find_latest_ckpt_path(wrapped: Any, instance: None, args: Any, kwargs: Any) 
     return _unless_damaged(found)
 
 
-def get_latest_checkpoint_path(wrapped: Any, manager: Any, args: Any, kwargs: Any) -> Any:
-    return _unless_damaged(wrapped(*args, **kwargs))
+@wraps("CheckpointManager.get_latest_checkpoint_path", NEMO_RL)
+def get_latest_checkpoint_path(call: Call) -> object:
+    return _unless_damaged(call.run())
 
 
 def _unless_damaged(found: str | None) -> str | None:

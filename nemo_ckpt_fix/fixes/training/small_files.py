@@ -2,7 +2,6 @@
 
 import io
 import os
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,11 +12,12 @@ from typing import Any
 import wrapt
 
 from ...checkpoint import sealing
-from ...patching import gates
+from ...patching.patch import Patch, replaces, wraps
+from ...patching.wrappers import Call
 from ...runs.frameworks import Parts
 from ...runs.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ...storage.local import LocalPath
-from ...undo import interruptible, setting
+from ...undo import setting
 from ..megatron import calls
 from . import retention
 
@@ -25,18 +25,17 @@ from . import retention
 _write_config: Callable[[str], object] | None = None
 
 
-def gate(module: ModuleType) -> None:
-    gates.need(dir(module), "save_checkpoint", module.__name__)
+MEGATRON_LM, BRIDGE, MEGATRON_LM_CONFIG, BRIDGE_CONFIG = Patch(), Patch(), Patch(), Patch()
 
 
-@interruptible
-def save_checkpoint(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("save_checkpoint", MEGATRON_LM, BRIDGE)
+def save_checkpoint(call: Call) -> object:
     global _write_config
-    given = gates.bind(wrapped, args, kwargs).arguments
+    given = call.arguments
     _write_config = getattr(getattr(given.get("state"), "cfg", None), "to_yaml", None)
-    module = sys.modules[gates.innermost(wrapped).__module__]
+    module = call.module
     with setting(sealing.parts, _parts(module, is_bridge="state" in given)):
-        return wrapped(*args, **kwargs)
+        return call.run()
 
 
 def _parts(module: ModuleType, *, is_bridge: bool) -> Parts:
@@ -87,27 +86,34 @@ class _Tracker(io.TextIOWrapper):
             retention.delete_spared(Path(self._path).parent)
 
 
-def open_file(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-    is_known = args[1:] == ("w",) and kwargs.keys() <= {"encoding", "errors", "newline"}
-    if is_known and _is_local(args[0], TEXT):
+@wraps("open", MEGATRON_LM, BRIDGE)
+@wraps("open_file", MEGATRON_LM, optional=True)
+def open_file(call: Call) -> object:
+    is_known = call.args[1:] == ("w",) and call.kwargs.keys() <= {"encoding", "errors", "newline"}
+    if is_known and _is_local(call.args[0], TEXT):
         with suppress(OSError):  # With no temporary directory, it is written as on stock.
-            return _Tracker(args[0], **kwargs)
-    return wrapped(*args, **kwargs)
+            return _Tracker(call.args[0], **call.kwargs)
+    return call.run()
 
 
-def to_yaml(wrapped: Any, config: Any, args: Any, kwargs: Any) -> Any:
-    if args and _is_local(args[0], RUN_CONFIG):
-        return _replace(args[0], lambda path: wrapped(path, *args[1:], **kwargs))
-    return wrapped(*args, **kwargs)
+@wraps("ConfigContainerBase.to_yaml", MEGATRON_LM_CONFIG, optional=True)
+@wraps("_ConfigContainerBase.to_yaml", BRIDGE_CONFIG, optional=True)
+def to_yaml(call: Call) -> object:
+    if call.args and _is_local(call.args[0], RUN_CONFIG):
+        _replace(call.args[0], lambda path: call.replacing(call.args[0], path).run())
+        return None
+    return call.run()
 
 
+@replaces("maybe_msc", MEGATRON_LM, optional=True)
 class Opener(wrapt.ObjectProxy):  # type: ignore[misc]
     """For maybe_msc."""
 
     def open(self, *args: Any, **kwargs: Any) -> Any:
-        return open_file(self.__wrapped__.open, None, args, kwargs)
+        return open_file(Call(self.__wrapped__.open, None, args, kwargs))
 
 
+@replaces("torch", MEGATRON_LM, BRIDGE, optional=True)
 class Torch(wrapt.ObjectProxy):  # type: ignore[misc]
     def save(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 2 and _is_local(args[1], TRAIN_STATE, STATE):
@@ -117,6 +123,7 @@ class Torch(wrapt.ObjectProxy):  # type: ignore[misc]
         return self.__wrapped__.save(*args, **kwargs)
 
 
+@replaces("shutil", MEGATRON_LM, BRIDGE, optional=True)
 class Shutil(retention.Shutil):
     def copy(self, source: Any, target: Any, **kwargs: Any) -> Any:
         if not _is_local(target, STATE):

@@ -15,12 +15,16 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
 from ...distributed import memo
 from ...distributed.lockstep import LockStep
-from ...patching import gates
+from ...patching.patch import Patch, wraps
+from ...patching.wrappers import Call
 from ...undo import interruptible, setting
 from ..megatron import calls
 
 #: For each call in turn, its tensor's layout and upstream's answer.
 _Answers = list[tuple[object, object]]
+
+
+PREPROCESSING, OFFSETS = Patch(), Patch()
 
 
 @dataclass
@@ -46,21 +50,22 @@ def _layouts(node: object, path: tuple[object, ...] = ()) -> Iterator[object]:
         yield path, _layout(node)
 
 
-def preprocess(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("preprocess_fsdp_dtensor_state_dict", PREPROCESSING, optional=True)
+def preprocess(call: Call) -> object:
     """Wrap the step before a save or a load, which all ranks of the world make."""
-    given = gates.bind(wrapped, args, kwargs).arguments
+    given = call.arguments
     if not dist.is_initialized() or "raw_state_dict" not in given:
-        return wrapped(*args, **kwargs)
+        return call.run()
     # The model decides which of its tensors are split further.
     signature = id(given.get("model")), *_layouts(given["raw_state_dict"])
     step = LockStep("comparing the shards with an earlier save's", error=calls.own_errors())
     entry = step.run(lambda attempt: memo.recall(attempt, attempt.root, "chunks", signature))
     earlier, entry.value = entry.value, None
-    result, chunks = _run(lambda: wrapped(*args, **kwargs), earlier)
+    result, chunks = _run(call.run, earlier)
     if earlier is not None:
         has_diverged = chunks.has_diverged or len(chunks.found) != len(earlier)
         if step.run(lambda attempt: attempt.round("diverged", has_diverged, max)):
-            result, chunks = _run(lambda: wrapped(*args, **kwargs), None)
+            result, chunks = _run(call.run, None)
     entry.value = chunks.found
     return result
 
@@ -72,13 +77,14 @@ def _run(call: Callable[[], Any], earlier: _Answers | None) -> tuple[Any, _Chunk
         return call(), chunks
 
 
-def chunk_metadata(wrapped: Any, instance: None, args: Any, kwargs: Any) -> Any:
+@wraps("gather_and_compute_chunk_metadata", OFFSETS, optional=True)
+def chunk_metadata(call: Call) -> object:
     if (chunks := _chunks.get()) is None:
-        return wrapped(*args, **kwargs)
-    tensor = gates.first_argument(wrapped, args, kwargs)
+        return call.run()
+    tensor = call.first_argument
     layout = _layout(tensor)
     if chunks.earlier is None:
-        chunk = wrapped(*args, **kwargs)
+        chunk = call.run()
     else:
         then, chunk = next(chunks.earlier, (None, None))
         if then != layout:

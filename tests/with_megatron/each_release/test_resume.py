@@ -345,16 +345,11 @@ def test_a_fork_that_syncs_its_tracker(folder):
 
 
 def test_the_catalog_names_what_this_release_has():
-    patches = [each for each in catalog.PATCHES if each.module == checkpointing.__name__]
-    absent = {
-        name
-        for each in patches
-        for name in each.targets
-        if not hasattr(checkpointing, name.rstrip("?"))
-    }
-    later = {"_resolve_load_iteration?": 21, "maybe_msc?": 19}
-    later["MultiStorageClientFeature?"] = 20
-    assert absent <= {"open_file?", *(name for name, since in later.items() if since > MINOR)}
+    hooks = [each for each in catalog.HOOKS if each.module == checkpointing.__name__]
+    names = {target.name for each in hooks for target in each.load_patch().targets}
+    absent = {name for name in names if not hasattr(checkpointing, name)}
+    later = {"_resolve_load_iteration": 21, "maybe_msc": 19, "MultiStorageClientFeature": 20}
+    assert absent <= {"open_file", *(name for name, since in later.items() if since > MINOR)}
 
 
 def test_the_demos_last_scene(tmp_path):

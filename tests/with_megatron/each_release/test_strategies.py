@@ -32,33 +32,33 @@ ONLY_IN = {
     "megatron.core.dist_checkpointing.strategies.state_dict_saver": range(7, 20),
     "megatron.core.dist_checkpointing.strategies.common": range(8, 99),
     "megatron.core.distributed.fsdp.src.megatron_fsdp.uneven_dtensor": range(14, 99),
-    "load_sharded_metadata?": range(8, 99),
-    "save_integrity_manifest?": range(18, 99),
-    "_save_common_dict?": range(7, 8),
-    "TorchCommonSaveStrategy.save_common?": range(8, 17),
-    "save_common?": range(17, 19),
+    "load_sharded_metadata": range(8, 99),
+    "save_integrity_manifest": range(18, 99),
+    "_save_common_dict": range(7, 8),
+    "TorchCommonSaveStrategy.save_common": range(8, 17),
+    "save_common": range(17, 19),
     "next": (),
-    "_get_write_results_queue?": range(8, 17),
-    "get_write_results_queue?": range(17, 99),
-    "AsyncCallsQueue.warmup_persistent_caller?": range(17, 99),
+    "_get_write_results_queue": range(8, 17),
+    "get_write_results_queue": range(17, 99),
+    "AsyncCallsQueue.warmup_persistent_caller": range(17, 99),
 }
 
 
 def test_the_catalog_names_what_this_release_has():
-    for patch in catalog.PATCHES:
-        nvrx = patch.module.startswith("nvidia") and mcore.HAS_NVRX
-        if not nvrx and not patch.module.startswith("megatron.core"):
+    for hook in catalog.HOOKS:
+        nvrx = hook.module.startswith("nvidia") and mcore.HAS_NVRX
+        if not nvrx and not hook.module.startswith("megatron.core"):
             continue
-        if mcore.MINOR not in ONLY_IN.get(patch.module, range(99)):
+        if mcore.MINOR not in ONLY_IN.get(hook.module, range(99)):
             with pytest.raises(ModuleNotFoundError):
-                importlib.import_module(patch.module)
+                importlib.import_module(hook.module)
             continue
-        module = importlib.import_module(patch.module)
-        for target in patch.targets:
-            expected = mcore.MINOR in ONLY_IN.get(target, range(99))
-            path = target.rstrip("?").split(".")
+        module = importlib.import_module(hook.module)
+        for target in hook.load_patch().targets:
+            expected = mcore.MINOR in ONLY_IN.get(target.name, range(99))
+            path = target.name.split(".")
             found = functools.reduce(lambda owner, name: getattr(owner, name, None), path, module)
-            assert found is not None or not expected, (patch.module, target)
+            assert found is not None or not expected, (hook.module, target)
 
 
 @modes

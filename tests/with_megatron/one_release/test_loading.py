@@ -120,7 +120,7 @@ def test_every_module_that_we_patch_loads_the_package():
     )
     prefixes = tuple(f"{name}." for name in triggers[1].split())
     assert [
-        each.module for each in catalog.PATCHES if not f"{each.module}.".startswith(prefixes)
+        each.module for each in catalog.HOOKS if not f"{each.module}.".startswith(prefixes)
     ] == []
 
 

@@ -9,8 +9,8 @@ import pytest
 import wrapt
 
 from nemo_ckpt_fix import PatchError
-from nemo_ckpt_fix.patching import gates
-from nemo_ckpt_fix.patching.engine import Engine, Patch
+from nemo_ckpt_fix.patching.engine import Engine, Hook
+from nemo_ckpt_fix.patching.patch import Patch, wraps
 
 SOURCES = {
     "upstream": "def save(path):\n    return [path]\n",
@@ -23,18 +23,15 @@ def engine_for(tmp_path, monkeypatch):
     for name, source in SOURCES.items():
         (tmp_path / f"{name}.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    adapter = SimpleNamespace(
-        fits=lambda module: gates.need_parameters(module.save, "path"),
-        refuses=lambda module: gates.need_parameters(module.save, "directory"),
-        wrapper=lambda wrapped, _, args, kwargs: [*wrapped(*args, **kwargs), "ours"],
-    )
-    monkeypatch.setitem(sys.modules, "adapter", adapter)
     made = []
 
-    def make(gate="fits", targets=("save", "only_in_some?")):
-        made.append(
-            Engine([Patch("fix", "upstream", "adapter", gate, dict.fromkeys(targets, "wrapper"))])
-        )
+    def make(parameters="path", needed=("save",)):
+        patch = Patch()
+        for name in (*needed, "only_in_some"):
+            declare = wraps(name, patch, optional=name not in needed, parameters=parameters)
+            declare(lambda call: [*call.run(), "ours"])
+        monkeypatch.setitem(sys.modules, "adapter", SimpleNamespace(PATCH=patch))
+        made.append(Engine([Hook("fix", "upstream", "adapter:PATCH")]))
         return made[-1]
 
     yield make
@@ -105,8 +102,8 @@ def test_another_tools_wrapper_outlives_ours(engine_for):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"gate": "refuses"}, "save() has no directory"),
-        ({"targets": ("save", "load")}, "it has no load"),
+        ({"parameters": "directory"}, "save() has no directory"),
+        ({"needed": ("save", "load")}, "it has no load"),
     ],
 )
 def test_what_does_not_fit_is_left_whole_and_said_so(engine_for, logged, options, reason):

@@ -40,9 +40,8 @@ def test_a_layer_imports_none_above_it(layer):
     assert imported_by(layer) and not imported_by(layer) & forbidden
 
 
-@pytest.mark.parametrize("patch", catalog.PATCHES, ids=lambda patch: patch.module[-24:])
-def test_a_patch_names_a_gate_and_wrappers_that_exist(patch):
-    adapter = importlib.import_module(patch.adapter)
-    assert patch.fix in catalog.FIXES
-    names = filter(None, (patch.gate, *patch.targets.values()))
-    assert all(callable(getattr(adapter, name)) for name in names)
+@pytest.mark.parametrize("hook", catalog.HOOKS, ids=lambda hook: hook.module[-24:])
+def test_a_hook_names_a_patch_that_has_wrappers(hook):
+    targets = hook.load_patch().targets
+    assert hook.fix in catalog.FIXES
+    assert targets and all(callable(target.ours) for target in targets)
