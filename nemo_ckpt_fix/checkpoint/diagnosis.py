@@ -5,7 +5,7 @@ import itertools
 import operator
 import re
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,13 +13,12 @@ import torch.distributed as dist
 
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
-from ..errors import CheckpointError, DamagedCheckpointError, combine
+from ..errors import CheckpointError, combine
 from ..format.index import Entry
 from ..format.layout import INDEX, MARKER, writer_of
-from ..runs.frameworks import Step
 from ..storage import small_files, verify
 from ..storage.paths import StoragePath
-from ..storage.report import Problem, Report, check_twice
+from ..storage.report import Problem, Report, check_twice, damage_error
 
 
 class Finding(NamedTuple):
@@ -42,31 +41,6 @@ class Evidence(NamedTuple):
     is_worth_a_search: bool = False
 
 
-def damaged(path: object, problem: Problem) -> DamagedCheckpointError:
-    error = DamagedCheckpointError(f"{str(path)!r} is damaged: {problem}")
-    error.path, (error.file, error.tensor, error.problem) = str(path), problem
-    return error
-
-
-def problem_of(error: DamagedCheckpointError) -> Problem:
-    return Problem(error.file, error.tensor, error.problem)
-
-
-def no_step(
-    skipped: Sequence[tuple[Step, Problem]], also: Sequence[type], dead_end: str = ""
-) -> CheckpointError:
-    """Return the error for a run that has skipped these steps, and has none to take instead."""
-    (step, problem), *earlier = skipped
-    cause = damaged(step.path, problem)
-    others = "".join(f"; so is {each.path.name} ({why})" for each, why in earlier[:3])
-    why = (
-        f"And {dead_end}"
-        if dead_end
-        else "No earlier step is whole, and the run will not start afresh"
-    )
-    return combine(f"{cause}{others}. {why}", (), [cause, *also])
-
-
 def explain(
     path: object, folder: StoragePath, evidence: Evidence, error: BaseException, group: Any
 ) -> BaseException | None:
@@ -81,7 +55,7 @@ def explain(
         return None
     if dissenter is None:
         text = f"rank {found.rank}: the checkpoint is damaged: {found.problem}"
-        cause = damaged(path, found.problem)
+        cause = damage_error(path, found.problem)
         return combine(f"loading {str(path)!r} failed: {text}", (found.rank,), [cause, error])
     text = (
         f"{error}\nRank {dissenter} finds nothing wrong with {found.problem.file}, so it may be"

@@ -11,9 +11,8 @@ from ..format import layout, parser
 from ..format.layout import INDEX
 from ..storage import small_files
 from ..storage.paths import StoragePath
-from ..storage.report import Problem, check_twice
+from ..storage.report import Problem, check_twice, damage_error
 from ..transfer.reader import Reader, Record
-from . import diagnosis
 from .reader import records_of
 
 
@@ -46,7 +45,7 @@ def check_what_was_read(
         problem = _first_damage(reader, folder, plan, reads_as_stock)
     if problem is None:
         return
-    error = diagnosis.damaged(folder, problem)
+    error = damage_error(folder, problem)
     if not settings.current().salvage:
         raise combine(str(error), (log.rank(),), [error])
     log.logger.warning("%s. It is loaded all the same (NEMO_CKPT_FIX_SALVAGE)", error)

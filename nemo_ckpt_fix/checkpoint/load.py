@@ -32,14 +32,15 @@ from ..format import seal as seals
 from ..format.index import Entry
 from ..format.layout import COMMON, INDEX
 from ..format.seal import Seal
-from ..runs import frameworks
+from ..runs import frameworks, notes
 from ..runs.history import HISTORY
+from ..runs.run import Run
 from ..storage import small_files
 from ..storage.commit import recover
 from ..storage.paths import StoragePath
-from ..storage.report import Problem, Report, check_twice
+from ..storage.report import Problem, Report, check_twice, problem_in
 from ..undo import collector_paused, interruptible, setting
-from . import diagnosis, fallback, next_start, resume
+from . import diagnosis, resume
 from .diagnosis import Evidence, Finding
 from .reader import CheckedReader
 
@@ -139,7 +140,7 @@ class Load:
         self.version = self._look(recovers)
         # Ranks may load a checkpoint each, but not if this very group has saved it together.
         is_shared = self.version and self.version.ranks == attempt.root.size
-        own = [(self.folder, self.version)] if is_shared else [], next_start.chosen(self.folder)
+        own = [(self.folder, self.version)] if is_shared else [], self._chosen_alone()
         seen, steps = attempt.round(
             "load", own, lambda a, b: (_first_two(a[0], b[0]), _first_two(a[1], b[1]))
         )
@@ -158,6 +159,11 @@ class Load:
             raise Replaced from None
         if self._look(self.has_marker) != self.version:
             raise Replaced
+
+    def _chosen_alone(self) -> list[str]:
+        """List the step that this rank has chosen alone, if the checkpoint is a part of it."""
+        step = frameworks.step_of(self.folder)
+        return [step.path.name] if step and Run.at(step.path.parent).has_chosen_alone(step) else []
 
     def _look(self, recovers: bool) -> Version | None:
         """Return the checkpoint's version, once any commit has ended. None if it has no index."""
@@ -244,7 +250,7 @@ class Load:
             explained = explained or diagnosis.with_hint(error, self.error_hints)
             log.failed("load_failed", self.path, explained)
             if isinstance(explained, DamagedCheckpointError) and self._is_to_note(explained):
-                fallback.leave_note(self.folder, diagnosis.problem_of(explained))
+                notes.write(self.folder, problem_in(explained))
             if explained is error:
                 raise
             raise explained from error

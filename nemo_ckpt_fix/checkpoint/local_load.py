@@ -13,17 +13,14 @@ from ..format import parser, seal
 from ..runs import choose, frameworks
 from ..runs.frameworks import Step
 from ..runs.history import HISTORY
-from ..storage.paths import Status, StoragePath
-from ..storage.report import Problem, Report, check_twice
+from ..runs.run import Run, report_fallback
+from ..storage.paths import StoragePath
+from ..storage.report import Problem, Report, check_twice, damage_error
 from ..transfer import buffers
-from . import diagnosis, fallback, resume
+from . import resume
 
 #: A step, or -1, and those of this rank's files that a load of it would read.
 Candidate = tuple[int, list[StoragePath]]
-
-#: Each counts for as long as the file stays as it was.
-_passed: dict[StoragePath, Status | None] = {}
-_rejected: dict[StoragePath, Status | None] = {}
 
 
 class _Save(NamedTuple):
@@ -35,14 +32,14 @@ class _Save(NamedTuple):
 
 
 def is_rejected(file: StoragePath) -> bool:
-    return file in _rejected and _rejected[file] == file.find()
+    return Run.at(file.parent).damage_in(file) is not None
 
 
 def refuse_if_damaged(file: StoragePath) -> None:
     """Check a file that is about to be read, unless newest_valid() just has."""
-    status = file.find()
-    if status and _passed.get(file) != status and (problem := _damage_in(_check(file))):
-        error = diagnosis.damaged(file.parent, problem)
+    is_unchecked = file.exists() and not Run.at(file.parent).is_accepted(file)
+    if is_unchecked and (problem := _damage_in(_check(file))):
+        error = damage_error(file.parent, problem)
         raise combine(str(error), (), [error])
 
 
@@ -66,7 +63,7 @@ def newest_valid(
                 return step
             skipped.setdefault(step, problem)
 
-    _passed.clear()
+    Run.at(folder).forget_accepted()
     chosen = LockStep(f"choosing a step of {str(folder)!r}", error=error).run(body)
     if log.rank() == 0:
         for step, problem in skipped.items():
@@ -81,7 +78,7 @@ def newest_valid(
         resuming.skipped += lost
         resuming.chosen[folder] = chosen
     elif lost and chosen >= 0:
-        fallback.report_fallback(lost, chosen, folder)
+        report_fallback(lost, chosen, folder)
     return chosen
 
 
@@ -89,11 +86,14 @@ def _reject_any(step: Step, files: list[StoragePath], attempt: Attempt) -> Probl
     """Check this rank's files of one step. Returns the first rank's problem. A collective."""
     problem: Problem | None = None
     saves: set[_Save] = set()
+    run = Run.at(step.path)
     for file in files:
-        status, report = file.find(), _check(file)
-        damage = _damage_in(report)
-        (_rejected if damage else _passed)[file] = status
-        problem = problem or damage
+        report = _check(file)
+        if damage := _damage_in(report):
+            run.reject(file, damage)
+            problem = problem or damage
+        else:
+            run.accept(file)
         if sealed := report.seal:
             saves.add(_Save(sealed.id, sealed.nan or "", sealed.lineage.nan_at))
     found: tuple[Problem | None, set[_Save]] = attempt.round(
@@ -107,7 +107,8 @@ def _reject_any(step: Step, files: list[StoragePath], attempt: Attempt) -> Probl
     elif saves:
         problem = _nan_problem(step, saves.pop(), attempt)
     if problem:
-        _rejected.update({file: file.find() for file in files})
+        for file in files:
+            run.reject(file, problem)
     return problem
 
 

@@ -12,23 +12,21 @@ from .. import log
 from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError, combine
-from ..runs import choose, frameworks, trackers
+from ..runs import choose, frameworks, notes, trackers
 from ..runs.frameworks import MODELOPT, Step
 from ..runs.history import HISTORY
+from ..runs.run import Run, report_fallback, report_nan
 from ..runs.trackers import Pointer
 from ..storage.paths import StoragePath, locate
-from ..storage.report import Problem
+from ..storage.report import Problem, problem_in
 from ..undo import interruptible, setting
-from . import diagnosis, fallback
-from .fallback import examine
+from . import diagnosis
 
 T = TypeVar("T")
 #: As the frameworks say it.
 NO_STEP = -1
 
 _current: ContextVar["Resume | None"] = ContextVar("resume", default=None)
-#: The steps whose data it has checked ahead of their load.
-_checked: set[StoragePath] = set()
 
 
 def current() -> "Resume | None":
@@ -79,10 +77,10 @@ class Resume:
             return result
         if step == NO_STEP:
             HISTORY.note_fresh_start(self.own_runs)
-        fallback.report_warning(self.warnings.get(step, ""))
+        report_nan(self.warnings.get(step, ""))
         if lost := [each for each in self.skipped if each[0].number >= step]:
             self._check_nothing_survives(tainted)
-            fallback.report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
+            report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
         return result
 
     def _has_another_step(self, error: BaseException) -> bool:
@@ -115,14 +113,14 @@ class Resume:
             return False
         if step.path in self._rejected:  # The framework has not taken the step that it was given.
             return False
-        self._remember(step.path, diagnosis.problem_of(error))
+        self._remember(step.path, problem_in(error))
         return True
 
     def _remember(self, step: StoragePath, problem: Problem) -> None:
         self._rejected.add(step)
-        fallback.remember_damage(step, problem)
+        Run.at(step.parent).reject(step, problem)
         if log.rank() == 0:
-            fallback.leave_note(step, problem)
+            notes.write(step, problem)
         # In all of its runs: another may have passed over NaN for the sake of this step.
         for run in self.own_runs:
             self._forget(run)
@@ -157,14 +155,14 @@ class Resume:
         folder = self.locate(run).resolve()
         while (pointer := self.step(run, lambda: newest)).step > NO_STEP and not pointer.release:
             step = folder / pointer.folder_name
-            if step in _checked or step in self._rejected:
+            if Run.at(folder).is_accepted(step) or step in self._rejected:
                 return pointer
             for part in (MODELOPT, "."):
                 if problem := diagnosis.damage_in(step if part == "." else step / part):
                     self._remember(step, problem._replace(file=normpath(f"{part}/{problem.file}")))
                     break
             else:
-                _checked.add(step)
+                Run.at(folder).accept(step)
         self.refuse_to_start_afresh()
         return pointer
 
@@ -173,14 +171,14 @@ class Resume:
         found = None
         if attempt.root.index == 0:
             runs = [frameworks.candidates(run) for run in self.own_runs if trackers.read(run)]
-            found = choose.clean_step(runs, examine, before)
+            found = choose.clean_step(runs, Run.judge, before)
         agreed: Step | None = attempt.round("clean", found)
         return agreed
 
     def _read_trackers(self, run: StoragePath, attempt: Attempt) -> Pointer | None:
         pointers = None
         if attempt.root.index == 0:
-            repaired = fallback.repair_trackers(run)
+            repaired = Run.at(run).repair_trackers()
             pointers = repaired, trackers.pointer(found := trackers.read(run))
             if remark := trackers.disagreement(found):
                 log.error_once("%r: %s", str(run), remark)
@@ -211,7 +209,7 @@ class Resume:
             lost = [*self.skipped, *choice.skipped]
             if not lost:
                 raise combine(choice.dead_end, (), self.error)
-            raise diagnosis.no_step(lost, self.error, choice.dead_end)
+            raise choose.no_step(lost, self.error, choice.dead_end)
         self.chosen[run], self.warnings[number] = number, choice.warning
         self.skipped += choice.skipped
 
@@ -224,7 +222,7 @@ class Resume:
 
     def refuse_to_start_afresh(self) -> None:
         if self.skipped:
-            raise diagnosis.no_step(self.skipped, self.error)
+            raise choose.no_step(self.skipped, self.error)
 
     def _check_nothing_survives(self, tainted: set[tuple[str, str]]) -> None:
         def unite(first: Sequence[set[object]], second: Sequence[set[object]]) -> list[set[object]]:
@@ -249,8 +247,7 @@ def _newest_valid(
     untouched = pointer, choose.Choice(None, [])
     answer = untouched if attempt.root.index == 0 else None
     # A pointer below NO_STEP is Bridge's way to say: this very directory.
-    if answer and pointer > NO_STEP and (newest := frameworks.named_by(run, Pointer(pointer))):
-        choice = choose.newest_valid(frameworks.back_from(newest), examine, beside)
+    if answer and pointer > NO_STEP and (choice := Run.at(run).choose(pointer, beside)):
         answer = choice.step.number if choice.step else NO_STEP, choice
     number, choice = attempt.round("steps", answer)
     # This rank may know the run by another path than the leader does.
@@ -265,7 +262,7 @@ def _is_agreed(skipped: choose.Skipped, attempt: Attempt) -> bool:
 
     def sees_damage() -> bool:
         with suppress(OSError):
-            verdicts = (examine(step, defer=True) for step, _ in skipped if step.path.is_dir())
+            verdicts = (Run.judge(step, defer=True) for step, _ in skipped if step.path.is_dir())
             return all(each.damage or each.nan for each in verdicts)
         return False
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from ..errors import CheckpointError, combine
 from ..storage.paths import StoragePath
-from ..storage.report import Problem
+from ..storage.report import Problem, damage_error
 from . import frameworks, trackers
 from .ancestry import Line, nan_in
 from .frameworks import Step
@@ -162,3 +163,18 @@ def _examine_one(run: StoragePath, judge: Judge, runs: list[StoragePath]) -> Ans
     if pointer and not frameworks.named_by(run, pointer, framework):
         return Answer(choice, f"step {pointer} is not there")
     return Answer(choice)
+
+
+def no_step(
+    skipped: Sequence[tuple[Step, Problem]], also: Sequence[type], dead_end: str = ""
+) -> CheckpointError:
+    """Return the error for a run that has skipped these steps, and has none to take instead."""
+    (step, problem), *earlier = skipped
+    cause = damage_error(step.path, problem)
+    others = "".join(f"; so is {each.path.name} ({why})" for each, why in earlier[:3])
+    why = (
+        f"And {dead_end}"
+        if dead_end
+        else "No earlier step is whole, and the run will not start afresh"
+    )
+    return combine(f"{cause}{others}. {why}", (), [cause, *also])

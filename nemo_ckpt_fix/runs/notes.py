@@ -3,6 +3,7 @@
 import json
 
 from ..format.layout import INDEX, MARKER, NOTE, Refused
+from ..log import logger
 from ..storage import verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, check_twice
@@ -17,8 +18,12 @@ def identities(folder: StoragePath, problem: Problem) -> list[list[int] | None]:
 
 
 def write(folder: StoragePath, problem: Problem) -> None:
-    note = {"version": VERSION, **problem._asdict(), "files": identities(folder, problem)}
-    (folder / NOTE).put(json.dumps(note).encode())
+    """Leave a note in a checkpoint, or else log why not."""
+    try:
+        note = {"version": VERSION, **problem._asdict(), "files": identities(folder, problem)}
+        (folder / NOTE).put(json.dumps(note).encode())
+    except OSError as error:
+        logger.warning("cannot note that %r is damaged: %s", str(folder), error)
 
 
 def read(folder: StoragePath) -> Problem | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from .. import log
-from ..errors import Damage, Unknown
+from ..errors import Damage, DamagedCheckpointError, Unknown
 from ..format.seal import Seal
 from .paths import StoragePath
 
@@ -116,3 +116,13 @@ def log_passing_fault(folder: object, problem: Problem) -> None:
         "rank %d: %r: %s, but not on a second look. This host's cache was stale, or its memory or"
         " storage is failing", log.rank(), str(folder), problem,
     )  # fmt: skip
+
+
+def damage_error(path: object, problem: Problem) -> DamagedCheckpointError:
+    error = DamagedCheckpointError(f"{str(path)!r} is damaged: {problem}")
+    error.path, (error.file, error.tensor, error.problem) = str(path), problem
+    return error
+
+
+def problem_in(error: DamagedCheckpointError) -> Problem:
+    return Problem(error.file, error.tensor, error.problem)

@@ -4,13 +4,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ...checkpoint import fallback, next_start
 from ...log import warn_once
 from ...patching import gates
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call
 from ...runs import frameworks, judge
 from ...runs.frameworks import Step
+from ...runs.run import Run
 from ...storage import small_files
 from ...storage.paths import locate
 
@@ -33,7 +33,8 @@ def check_resume(call: Call) -> object:
     if (found := getattr(trainer, "ckpt_path", None)) not in named:
         trainer.ckpt_path = str(_unless_damaged(found))
     elif found is None:
-        fallback.warn_of_unused_steps(locate(given["dirpath"] or f"{given['log_dir']}/checkpoints"))
+        run = given["dirpath"] or f"{given['log_dir']}/checkpoints"
+        Run.at(locate(run)).warn_of_unused_steps()
     return result
 
 
@@ -46,7 +47,7 @@ def find_trainer_ckpt_path(call: Call) -> object:
     if found := call.run():
         return _unless_damaged(found)
     run = auto_resume.resume_from_directory or f"{AppState().log_dir}/checkpoints"
-    fallback.warn_of_unused_steps(locate(run))
+    Run.at(locate(run)).warn_of_unused_steps()
     return found
 
 
@@ -59,7 +60,7 @@ def _unless_damaged(found: Any) -> Any:
     """Return the checkpoint that NeMo has found, or else the newest whole one before it."""
     if (last := _last_at(found)) is None:
         return found
-    step = next_start.on_every_rank(frameworks.back_from(last))
+    step = Run.at(last.path.parent).choose_alone(last)
     return found if step == last else Path(step.path.path)
 
 

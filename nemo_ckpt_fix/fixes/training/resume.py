@@ -10,13 +10,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...checkpoint.fallback import warn_of_unused_steps
 from ...checkpoint.resume import NO_STEP, Resume, current
 from ...errors import CheckpointError, combine
 from ...log import rank
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call, innermost
 from ...runs import trackers
+from ...runs.run import Run
 from ...runs.trackers import Pointer
 from ...storage.paths import StoragePath
 from ..megatron import calls
@@ -75,7 +75,7 @@ def _warn_if_no_tracker(runs: Collection[StoragePath]) -> None:
         if rank() == 0:
             for run in sorted(runs):
                 if not trackers.read(run):
-                    warn_of_unused_steps(run)
+                    Run.at(run).warn_of_unused_steps()
 
 
 @wraps("setup", BRIDGE_SETUP, parameters="state")

@@ -2,11 +2,11 @@
 
 import torch.distributed as dist
 
-from ...checkpoint import fallback, next_start
 from ...errors import combine
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call
 from ...runs import frameworks, trackers
+from ...runs.run import Run
 from ...storage.paths import locate
 
 VERL, NEMO_RL = Patch(), Patch()
@@ -17,7 +17,7 @@ def find_latest_ckpt_path(call: Call) -> object:
     if (path := call.first_argument) is None:
         return call.run()
     run = locate(path)
-    fallback.repair_trackers(run)
+    Run.at(run).repair_trackers()
     try:
         found = call.run()
     except ValueError as error:
@@ -25,7 +25,7 @@ def find_latest_ckpt_path(call: Call) -> object:
         text = f"{tracker!r} names no step. `nemo-ckpt-fix resume --repair` rebuilds it"
         raise combine(text, (), [error]) from error
     if found is None:
-        fallback.warn_of_unused_steps(run)
+        Run.at(run).warn_of_unused_steps()
     return _unless_damaged(found)
 
 
@@ -42,6 +42,6 @@ def _unless_damaged(found: str | None) -> str | None:
         return found  # As a mount looks that is not there.
     # verl's supervised trainer has no driver.
     is_rank = dist.is_initialized() and dist.get_world_size() > 1
-    choose = next_start.on_every_rank if is_rank else next_start.on_the_driver
-    step = choose(frameworks.back_from(newest))
+    run = Run.at(newest.path.parent)
+    step = run.choose_alone(newest) if is_rank else run.choose_for_workers(newest)
     return found if step == newest else str(step.path)

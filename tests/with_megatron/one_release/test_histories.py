@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 
 from nemo_ckpt_fix import DamagedCheckpointError
-from nemo_ckpt_fix.checkpoint import fallback, next_start, resume
+from nemo_ckpt_fix.checkpoint import resume
 from nemo_ckpt_fix.runs import frameworks, retention
+from nemo_ckpt_fix.runs.run import Run
 from nemo_ckpt_fix.storage.paths import locate
 from rig import answers, run
 from rig.histories import LAYOUTS, History
@@ -34,11 +35,12 @@ def in_the_same_start(history):
 
 def at_the_next_start(history):
     is_nemo = history.layout.pointer == "last"
-    choose = next_start.on_every_rank if is_nemo else next_start.on_the_driver
+    own = Run.at(locate(history.folder))
+    choose = own.choose_alone if is_nemo else own.choose_for_workers
     newest = frameworks.step_at(locate(history.path(history.pointed_at())))
     for _ in history.on_disk:  # Each start that fails has found one more damaged step.
         try:
-            return history.load(choose(frameworks.back_from(newest)).path)
+            return history.load(choose(newest).path)
         except DamagedCheckpointError:
             continue
     return "a crash loop"
@@ -68,7 +70,7 @@ def clean_up(history):
     best, clean = history.best(), history.clean()
     # Clean-up reads no data, so it may count on a step whose damage no load has met yet.
     unseen = [each for each in history.candidates() if each.is_damaged and each.looks_whole]
-    needed = retention.Retention(locate(history.folder), fallback.known_damage)
+    needed = retention.Retention(folder := locate(history.folder), Run.at(folder).damage_in)
     if history.is_on_record() and not unseen:
         history.prune(lambda path: needed.needs(frameworks.step_at(locate(path))))
         assert (history.best(), history.clean()) == (best, clean), history.log

@@ -12,9 +12,9 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 
 from nemo_ckpt_fix import cli
-from nemo_ckpt_fix.checkpoint import next_start
 from nemo_ckpt_fix.format.layout import NOTE
 from nemo_ckpt_fix.runs import frameworks, trackers
+from nemo_ckpt_fix.runs.run import Run
 from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.storage.verify import verify
 from rig import answers, caught, damage, mcore, run
@@ -221,7 +221,7 @@ def test_ranks_that_choose_alone_choose_alike_though_one_has_a_stale_view(build,
 
     def choose(rank):
         last = frameworks.step_at(locate((stale if rank else newest.parent) / newest.name))
-        return next_start.on_every_rank(frameworks.back_from(last)).path
+        return Run.at(last.path.parent).choose_alone(last).path
 
     assert [path.name for path in run(choose)] == [older.name] * 2
     (stale / newest.name / "weights" / NOTE).unlink()
