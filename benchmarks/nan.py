@@ -15,11 +15,11 @@ from nemo_ckpt_fix.undo import collector_paused
 def contend(shape, options, rank):
     values = {k: torch.nn.Parameter(v) for k, v in measure.tensors(shape, options["scale"]).items()}
     state = {"model": sharded(values, shape)}
-    assert nan.find(state).proved == ""
+    assert nan.search(state).proved == ""
     with collector_paused():  # As it is during a save.
-        found = medians(lambda: {"look_ms": 1000 * timed(lambda: nan.find(state))}, options)
+        found = medians(lambda: {"look_ms": 1000 * timed(lambda: nan.search(state))}, options)
     values["t0"].data.view(-1)[-1] = torch.nan
-    assert nan.find(state).proved == "t0"
+    assert nan.search(state).proved == "t0"
     return found | {"tensors": len(values)}
 
 

@@ -6,16 +6,21 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from nemo_ckpt_fix.checkpoint import local_save, nan, save, writer
-from nemo_ckpt_fix.fixes.megatron import calls
+from nemo_ckpt_fix.fixes.megatron import save as megatron
 from nemo_ckpt_fix.transfer.reader import Reader
 from nemo_ckpt_fix.transfer.writer import WriteJob
 
 #: Our parts of a save. None of them calls another, and the rest of the time is upstream's.
 OURS = {
-    "prepare": [(nan, "find"), (calls, "fresh_copy"), (writer, "resolve"), (writer, "make_job")],
-    "snapshot": [(WriteJob, "snapshot"), (local_save.LocalSave, "snapshot")],
-    "write": [(WriteJob, "start"), (save, "confirm"), (writer, "results")],
-    "commit": [(save.Save, "_begin"), (save.Save, "_commit")],
+    "prepare": [
+        (nan, "search"),
+        (megatron, "fresh_copy"),
+        (writer, "resolve"),
+        (writer, "make_job"),
+    ],
+    "snapshot": [(WriteJob, "snapshot"), (local_save, "make_job")],
+    "write": [(WriteJob, "start"), (save, "_confirm"), (writer, "results")],
+    "commit": [(save.Save, "_begin"), (save.Save, "commit")],
 }
 
 

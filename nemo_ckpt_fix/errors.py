@@ -13,7 +13,7 @@ from types import MemberDescriptorType
 from typing import Any
 
 #: Lustre, NFS and FUSE mounts recover from these, unlike a full disk or a refused permission.
-_TRANSIENT = frozenset({
+TRANSIENT_ERRNOS = frozenset({
     errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.ENOTCONN, errno.ESHUTDOWN,
     errno.EFAULT, errno.EOVERFLOW,
 })  # fmt: skip
@@ -75,10 +75,6 @@ class NotRetryable(Exception):
 
 class Retryable(Exception):
     """Raised from an error that its catcher knows a retry will cure."""
-
-
-def is_transient_io_error(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in _TRANSIENT
 
 
 _MAX_BYTES = 1 << 16

@@ -14,7 +14,7 @@ import sys
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -134,32 +134,32 @@ def _job_id(pid: int) -> str:
     return uuid.uuid4().hex
 
 
-_on_save: list[Callable[[SaveRecord], object]] = []
-_on_event: list[Callable[[Event], object]] = []
+#: Each callback, with the name of the function that has registered it.
+_callbacks: list[tuple[str, Callable[[Any], object]]] = []
 
 
 def on_save(callback: Callable[[SaveRecord], object]) -> Callable[[], None]:
     """Call `callback(record)` on this rank after each save. Returns a function that stops it."""
-    return _register(_on_save, callback)
+    return _register("on_save", callback)
 
 
 def on_event(callback: Callable[[Event], object]) -> Callable[[], None]:
-    """The same for every save, load, failure, retry and fallback."""
-    return _register(_on_event, callback)
+    """Call `callback(event)` for every event. Returns a function that stops it."""
+    return _register("on_event", callback)
 
 
-def _register(callbacks: list[Any], callback: object) -> Callable[[], None]:
-    callbacks.append(callback)
+def _register(name: str, callback: Callable[[Any], object]) -> Callable[[], None]:
+    _callbacks.append((name, callback))
 
     def remove() -> None:
-        if callback in callbacks:
-            callbacks.remove(callback)
+        with suppress(ValueError):
+            _callbacks.remove((name, callback))
 
     return remove
 
 
-def _call(callbacks: list[Any], name: str, record: object) -> None:
-    for callback in list(callbacks):
+def _call_back(name: str, record: SaveRecord | Event) -> None:
+    for callback in [each for kind, each in _callbacks if kind == name]:
         try:
             callback(record)
         except Exception:
@@ -189,7 +189,7 @@ def emit(kind: Kind, path: object, **details: Any) -> None:
                 out.write(line + "\n")
         except OSError as error:
             warn_once("cannot append to NEMO_CKPT_FIX_EVENTS: %s", error)
-    _call(_on_event, "on_event", event)
+    _call_back("on_event", event)
 
 
 def failed(kind: Kind, path: object, error: BaseException) -> None:
@@ -199,7 +199,7 @@ def failed(kind: Kind, path: object, error: BaseException) -> None:
         emit(kind, path, error=str(error)[:2000], ranks=list(getattr(error, "ranks", ())))
 
 
-def publish(record: SaveRecord, nan: str | None) -> None:
+def publish_save(record: SaveRecord, nan: str | None) -> None:
     """Tell of a save that has been committed, and of a parameter in it that holds NaN."""
     SUMMARY.note_save(record.pause_seconds, record.total_seconds)
     if rank() == 0:
@@ -209,7 +209,7 @@ def publish(record: SaveRecord, nan: str | None) -> None:
             record.retries, record.transport,
         )  # fmt: skip
     emit("save", **asdict(record))
-    _call(_on_save, "on_save", record)
+    _call_back("on_save", record)
     if nan:
         if rank() == 0:
             logger.error("%r is saved, but THE PARAMETER %r HOLDS NaN", record.path, nan)

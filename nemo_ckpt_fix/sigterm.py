@@ -73,15 +73,11 @@ class _Handler:
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-_installed_in = 0
-
-
 def before(task: Callable[[], None], seconds: float, may_wait: Callable[[], bool]) -> None:
-    """`may_wait` says whether the main thread can stand still without holding the task up."""
-    global _installed_in
-    if _installed_in == os.getpid():
-        return
-    _installed_in = os.getpid()
+    """Run a task before SIGTERM takes effect. Call this once in a process.
+
+    `may_wait` says whether the main thread can stand still without holding the task up.
+    """
     in_main = threading.current_thread() is threading.main_thread()
     if in_main and signal.getsignal(signal.SIGTERM) is not None:
         _Handler(task, seconds, may_wait)

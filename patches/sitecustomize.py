@@ -45,6 +45,7 @@ class NemoCkptFixFinder:
                 with open(file, "rb") as source:
                     self.autoload.__file__ = file
                     exec(compile(source.read(), file, "exec"), vars(self.autoload))
+                vars(self.autoload).update(find_spec=self.autoload.Autoloader().find_spec)
         return self.autoload.find_spec(name, path) if hasattr(self.autoload, "find_spec") else None
 
 

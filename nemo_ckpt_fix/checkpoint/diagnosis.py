@@ -7,11 +7,13 @@ import re
 import socket
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
+from .. import log
 from ..distributed.attempt import Attempt
+from ..distributed.calls import Group
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, combine
 from ..format.index import Entry
@@ -21,7 +23,7 @@ from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice, damage_error
 
 
-class Finding(NamedTuple):
+class Sighting(NamedTuple):
     """Damage as one rank has seen it twice, with all that another needs to look for itself."""
 
     rank: int
@@ -35,14 +37,14 @@ class Finding(NamedTuple):
 class Evidence(NamedTuple):
     """What one rank met in its last attempt."""
 
-    damage: Finding | None
-    missing: Finding | None
+    damage: Sighting | None
+    missing: Sighting | None
     #: If nobody has met anything, the ranks read all of the data to find out.
     is_worth_a_search: bool = False
 
 
 def explain(
-    path: object, folder: StoragePath, evidence: Evidence, error: BaseException, group: Any
+    path: object, folder: StoragePath, evidence: Evidence, error: BaseException, group: Group
 ) -> BaseException | None:
     """Return a better error than one that all of the group have raised, if any. A collective."""
     found = dissenter = None
@@ -72,6 +74,13 @@ def damage_in(folder: StoragePath) -> Problem | None:
     return found.problem if found and dissenter is None else None
 
 
+def warn_of_salvage(path: object, problem: object) -> None:
+    log.logger.warning(
+        "rank %d: %r is damaged, and is loaded all the same (NEMO_CKPT_FIX_SALVAGE): %s",
+        log.rank(), str(path), problem,
+    )  # fmt: skip
+
+
 def with_hint(error: BaseException, hints: Mapping[str, str]) -> BaseException:
     for words, meaning in hints.items():
         if re.search(words, str(error)):
@@ -81,16 +90,16 @@ def with_hint(error: BaseException, hints: Mapping[str, str]) -> BaseException:
 
 def _examine(
     folder: StoragePath, evidence: Evidence, attempt: Attempt
-) -> tuple[Finding | None, int | None]:
+) -> tuple[Sighting | None, int | None]:
     """Return the first rank's finding, and a rank that does not share it. A collective."""
     rank = attempt.root.rank
     damage, missing = attempt.round(
         "evidence", evidence[:2], lambda a, b: (a[0] or b[0], a[1] or b[1])
     )
-    found: Finding | None = damage or missing
+    found: Sighting | None = damage or missing
     if found is None:
         problem = check_twice(folder, small_files.check).damage if attempt.root.index == 0 else None
-        found = attempt.round("small files", problem and Finding(rank, problem))
+        found = attempt.round("small files", problem and Sighting(rank, problem))
     if found is None and evidence.is_worth_a_search:
         found = attempt.round("search", _search(folder, attempt))
     if found is None:
@@ -100,7 +109,7 @@ def _examine(
     return found, dissenter(attempt, found.rank, lambda: _sees(folder, found))
 
 
-def _search(folder: StoragePath, attempt: Attempt) -> Finding | None:
+def _search(folder: StoragePath, attempt: Attempt) -> Sighting | None:
     """Check the data files named after this rank: another tool's check may have failed first."""
     root, listed = attempt.root, Report(folder)
     small_files.find_seal(listed)
@@ -108,13 +117,13 @@ def _search(folder: StoragePath, attempt: Attempt) -> Finding | None:
     for record in verify.records_in(listed, lambda name: writer_of(name) % root.size == root.index):
         report = check_twice(folder, functools.partial(verify.check_records, batch=[record]))
         if report.damage:
-            return Finding(root.rank, report.damage, record, save)
+            return Sighting(root.rank, report.damage, record, save)
         if report.error:  # Each further record would spend its retries too.
             return None
     return None
 
 
-def _sees(folder: StoragePath, found: Finding) -> bool:
+def _sees(folder: StoragePath, found: Sighting) -> bool:
     """Whether this rank finds that file damaged too, or has no such file."""
     (folder / found.problem.file).refresh()
     report = Report(folder)

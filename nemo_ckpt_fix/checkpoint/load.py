@@ -5,7 +5,7 @@
               all ranks   "load"        every rank has seen the same save
     check     each rank                 the index and the common state, against the seal
     plan      all ranks   upstream's
-    read      each rank                 its records, checked on threads (dcp/reader.py)
+    read      each rank                 its records, checked on threads (reader.py)
               each rank                 the index is still the one that it noted, or all try again
     end       all ranks   "tally"       bytes read, and how many of them had no check
 
@@ -16,21 +16,21 @@ that upstream lets one rank make alone goes the same way, with a group of one.
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
+
+import torch.distributed as dist
 
 from .. import log, settings
 from ..distributed.attempt import Aborted, Attempt
-from ..distributed.calls import ALONE, NumberedCall, numbered
+from ..distributed.calls import ALONE, Group, Ticket, numbered
 from ..distributed.channel import add_up
 from ..distributed.failures import interruption
 from ..distributed.lockstep import LockStep
 from ..errors import DamagedCheckpointError, Retryable, combine
 from ..format import seal as seals
 from ..format.index import Entry
-from ..format.layout import COMMON, INDEX
+from ..format.layout import COMMON, INDEX, Format
 from ..format.seal import Seal
 from ..runs import frameworks, notes
 from ..runs.history import HISTORY
@@ -39,20 +39,12 @@ from ..storage import small_files
 from ..storage.commit import recover
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice, problem_in
-from ..undo import collector_paused, interruptible, setting
-from . import diagnosis, resume
-from .diagnosis import Evidence, Finding
+from ..undo import collector_paused, interruptible
+from . import diagnosis
+from .diagnosis import Evidence, Sighting
 from .reader import CheckedReader
 
 T = TypeVar("T")
-
-#: By temporary folder, the archive that was unpacked there.
-unpacked: dict[str, str] = {}
-_current: ContextVar["Load | None"] = ContextVar("load", default=None)
-
-
-def current() -> "Load | None":
-    return _current.get()
 
 
 class Replaced(Retryable):
@@ -71,43 +63,55 @@ class Version(NamedTuple):
 
 @dataclass
 class Load:
+    """This rank's part in one call to load, through all of its attempts."""
+
     #: As the caller gave it, for messages and events.
     path: object
     folder: StoragePath
-    error: Sequence[type] = ()
-    #: It is in Megatron's format, whose commit may need finishing by any reader.
-    has_marker: bool = False
+    format: Format
+    #: Classes that every error of this load has, besides CheckpointError and stock's.
+    errors: Sequence[type] = ()
+    #: The job is resuming its own run, and may fall back.
+    is_resume: bool = False
     #: False if the user has switched the checks off.
     is_checked: bool = True
     #: Whether to note damage, for a framework that falls back at its next start.
     leaves_notes: bool = False
     #: For words in upstream's errors, what the user might do about them.
     error_hints: Mapping[str, str] = field(default_factory=dict)
-    #: From here on, of the latest attempt.
-    version: Version | None = None
-    _readers: dict[StoragePath, CheckedReader] = field(default_factory=dict)
-    _damage: Finding | None = None
-    _has_checked_common: bool = False
 
     def __post_init__(self) -> None:
-        for folder, archive in unpacked.items():
-            if Path(self.folder.path).is_relative_to(folder):
-                self.path = archive + self.folder.path.removeprefix(folder)
+        self._begin_attempt()
+
+    def _begin_attempt(self) -> None:
+        self._version: Version | None = None
+        self._readers: dict[StoragePath, CheckedReader] = {}
+        self._damage: Sighting | None = None
+        self._has_checked_common = False
+
+    @property
+    def version(self) -> Version | None:
+        """What the latest attempt has found at the path. None if there is no index."""
+        return self._version
+
+    @property
+    def touched(self) -> set[str]:
+        """The keys of the tensors that the latest attempt has filled, even if it then failed."""
+        return {key for reader in self._readers.values() for key in reader.keys}
 
     @interruptible
     def run(
-        self, read: Callable[[Attempt | None], T], group: Any = ALONE, *, is_whole: bool = True,
-        subgroups: Iterable[Any] = (), rollback: Callable[[], object] | None = None,
+        self, read: Callable[[Attempt], T], group: Group = ALONE, *, is_partial: bool = False,
+        subgroups: Iterable[dist.ProcessGroup] = (), rollback: Callable[[], object] | None = None,
     ) -> T:  # fmt: skip
-        """`read` is upstream's. Without `is_whole` it reads only a part, which is no event."""
-        if (outer := current()) and outer.folder == self.folder:
-            return read(None)
-        if group is ALONE and getattr(resume.current(), "collective", False):
-            group = None
+        """Make the load with upstream's function `read`. A collective.
+
+        A partial load reads only the index or the common state, and is no event.
+        """
         began = time.monotonic()
 
         def body(attempt: Attempt) -> tuple[T, log.LoadRecord]:
-            self._readers, self._damage, self._has_checked_common = {}, None, False
+            self._begin_attempt()
             with self._unchanged(attempt):
                 result = read(attempt)
             size, unchecked = attempt.round("tally", self._tally(), add_up)
@@ -116,18 +120,18 @@ class Load:
                 str(self.path), size, unchecked, seconds, attempt.number, seal.id if seal else None
             )
 
-        def in_lock_step(call: NumberedCall) -> tuple[T, log.LoadRecord]:
+        def in_lock_step(ticket: Ticket) -> tuple[T, log.LoadRecord]:
             step = LockStep(
-                f"loading {str(self.path)!r}", group, subgroups, True, rollback, error=self.error,
-                path=self.path, call=call,
+                f"loading {str(self.path)!r}", group, subgroups, True, rollback, errors=self.errors,
+                path=self.path, ticket=ticket,
             )  # fmt: skip
             with collector_paused(), self._explained(group):
                 return step.run(body)
 
         result, record = numbered(group, lambda: (self.folder, None), in_lock_step)
-        if is_whole:
+        if not is_partial:
             seal = self._seal()
-            HISTORY.note_load(self.folder, seal, is_resume=resume.current() is not None)
+            HISTORY.note_load(self.folder, seal, is_resume=self.is_resume)
             if seal and seal.nan and log.rank() == 0:
                 log.logger.warning("%r was saved with NaN in %r", str(self.path), seal.nan)
             log.publish_load(record)
@@ -136,8 +140,8 @@ class Load:
     @contextmanager
     def _unchanged(self, attempt: Attempt) -> Iterator[None]:
         """Raise Replaced, also in place of the error that a replacement has caused."""
-        recovers = self.has_marker or attempt.root.index == 0
-        self.version = self._look(recovers)
+        recovers = self.format.has_marker or attempt.root.index == 0
+        self._version = self._look(recovers)
         # Ranks may load a checkpoint each, but not if this very group has saved it together.
         is_shared = self.version and self.version.ranks == attempt.root.size
         own = [(self.folder, self.version)] if is_shared else [], self._chosen_alone()
@@ -154,10 +158,13 @@ class Load:
         try:
             yield
         except BaseException as error:  # torch's CheckpointException is no Exception.
-            if interruption(error, log.rank()) or self._look(self.has_marker) == self.version:
+            if (
+                interruption(error, log.rank())
+                or self._look(self.format.has_marker) == self.version
+            ):
                 raise
             raise Replaced from None
-        if self._look(self.has_marker) != self.version:
+        if self._look(self.format.has_marker) != self.version:
             raise Replaced
 
     def _chosen_alone(self) -> list[str]:
@@ -218,16 +225,13 @@ class Load:
         """Fail the load for what this rank has seen twice. Other ranks decide if it is damage."""
         if not settings.current().salvage:
             seal = self._seal()
-            self._damage = Finding(log.rank(), problem, record, seal.id if seal else None)
+            self._damage = Sighting(log.rank(), problem, record, seal.id if seal else None)
         self._refuse(str(problem))
 
     def _refuse(self, why: str) -> None:
         if not settings.current().salvage:
             raise combine(f"{str(self.path)!r} has failed a check: {why}")
-        log.logger.warning(
-            "rank %d: %r is damaged, and is loaded all the same (NEMO_CKPT_FIX_SALVAGE): %s",
-            log.rank(), str(self.path), why,
-        )  # fmt: skip
+        diagnosis.warn_of_salvage(self.path, why)
 
     def _seal(self) -> Seal | None:
         return next((each.report.seal for each in self._readers.values()), None)
@@ -239,10 +243,9 @@ class Load:
         return sum(length for length, _ in records), sum(unchecked)
 
     @contextmanager
-    def _explained(self, group: Any) -> Iterator[None]:
+    def _explained(self, group: Group) -> Iterator[None]:
         try:
-            with setting(_current, self):
-                yield
+            yield
         except BaseException as error:  # torch's CheckpointException is no Exception.
             if isinstance(error, Aborted) or interruption(error, log.rank()):
                 raise
@@ -254,19 +257,15 @@ class Load:
             if explained is error:
                 raise
             raise explained from error
-        finally:
-            if resuming := resume.current():
-                for reader in self._readers.values():
-                    resuming.touched |= {("filled", key) for key in reader.keys}
 
     def _evidence(self) -> Evidence:
         """Return what this rank has met. Files that a later save has deleted prove nothing."""
         missing = next((each.missing for each in self._readers.values() if each.missing), None)
-        may_fall_back = resume.current() is not None and not settings.current().salvage
+        may_fall_back = self.is_resume and not settings.current().salvage
         evidence = Evidence(None, None, self.is_checked and may_fall_back)
         with suppress(OSError):
             if (missing or self._damage) and self._look(recovers=False) == self.version:
-                absence = missing and Finding(log.rank(), missing)
+                absence = missing and Sighting(log.rank(), missing)
                 return evidence._replace(damage=self._damage, missing=absence)
         return evidence
 

@@ -17,7 +17,8 @@ from ..runs.run import Run, report_fallback
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice, damage_error
 from ..transfer import buffers
-from . import resume
+from . import diagnosis
+from .resume import Resume
 
 #: A step, or -1, and those of this rank's files that a load of it would read.
 Candidate = tuple[int, list[StoragePath]]
@@ -44,7 +45,10 @@ def refuse_if_damaged(file: StoragePath) -> None:
 
 
 def newest_valid(
-    folder: StoragePath, newest: Callable[[], Candidate], error: Sequence[type]
+    folder: StoragePath,
+    newest: Callable[[], Candidate],
+    errors: Sequence[type],
+    resume: Resume | None,
 ) -> int:
     """Return the step to load, or -1. A collective, and so is `newest`.
 
@@ -58,13 +62,13 @@ def newest_valid(
             step, files = newest()
             if step < 0:
                 return step
-            problem = _reject_any(Step(step, folder, frameworks.MEGATRON), files, attempt)
+            problem = _reject_any(Step(step, folder, frameworks.MEGATRON), files, attempt, resume)
             if problem is None:
                 return step
             skipped.setdefault(step, problem)
 
     Run.at(folder).forget_accepted()
-    chosen = LockStep(f"choosing a step of {str(folder)!r}", error=error).run(body)
+    chosen = LockStep(f"choosing a step of {str(folder)!r}", errors=errors).run(body)
     if log.rank() == 0:
         for step, problem in skipped.items():
             action = "Its replica is used" if step == chosen else "It is passed over"
@@ -74,15 +78,16 @@ def newest_valid(
     lost = [
         (Step(n, folder, frameworks.MEGATRON), why) for n, why in skipped.items() if n != chosen
     ]
-    if resuming := resume.current():
-        resuming.skipped += lost
-        resuming.chosen[folder] = chosen
+    if resume:
+        resume.note_choice(folder, chosen, lost)
     elif lost and chosen >= 0:
         report_fallback(lost, chosen, folder)
     return chosen
 
 
-def _reject_any(step: Step, files: list[StoragePath], attempt: Attempt) -> Problem | None:
+def _reject_any(
+    step: Step, files: list[StoragePath], attempt: Attempt, resume: Resume | None
+) -> Problem | None:
     """Check this rank's files of one step. Returns the first rank's problem. A collective."""
     problem: Problem | None = None
     saves: set[_Save] = set()
@@ -105,23 +110,24 @@ def _reject_any(step: Step, files: list[StoragePath], attempt: Attempt) -> Probl
     if len(saves) > 1:  # Two jobs were each killed while saving this step.
         problem = Problem("", None, "the ranks' files are from different jobs")
     elif saves:
-        problem = _nan_problem(step, saves.pop(), attempt)
+        problem = _nan_problem(step, saves.pop(), attempt, resume)
     if problem:
         for file in files:
             run.reject(file, problem)
     return problem
 
 
-def _nan_problem(step: Step, save: _Save, attempt: Attempt) -> Problem | None:
+def _nan_problem(
+    step: Step, save: _Save, attempt: Attempt, resume: Resume | None
+) -> Problem | None:
     """Say whether NaN sends the run back from this step. A collective."""
     HISTORY.nan_at = save.nan_at
     if not save.nan:
         return None
-    resuming = resume.current()
-    if resuming and (clean := resuming.clean_step(step, attempt)):
+    if resume and (clean := resume.clean_step(step, attempt)):
         if clean.number >= save.nan_at:
             return Problem("", save.nan, choose.HOLDS_NAN)
-        resuming.warnings[step.number] = choose.nan_has_returned(step, save.nan, clean)
+        resume.note_warning(step.number, choose.nan_has_returned(step, save.nan, clean))
     elif log.rank() == 0:
         log.warn_once("the local checkpoint of step %d has NaN in %r", step.number, save.nan)
     return None
@@ -131,10 +137,7 @@ def _damage_in(report: Report) -> Problem | None:
     if report.error:
         raise report.error
     if report.damage and settings.current().salvage:
-        log.logger.warning(
-            "rank %d: %r is damaged, and is loaded all the same (NEMO_CKPT_FIX_SALVAGE): %s",
-            log.rank(), str(report.path), report.damage,
-        )  # fmt: skip
+        diagnosis.warn_of_salvage(report.path, report.damage)
         return None
     return report.damage
 

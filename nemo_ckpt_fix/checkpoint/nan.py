@@ -20,15 +20,17 @@ _SHORT, _BATCH = 16384, 256
 _Leaf = tuple[str, torch.Tensor, bool]
 
 
-class Finding(NamedTuple):
+class Search(NamedTuple):
+    """The result of a look for NaN, on one rank or joined over all."""
+
     #: A parameter that holds NaN.
     name: str = ""
     has_searched: bool = False
     #: There may be NaN in a parameter, though none is named.
     is_in_doubt: bool = False
 
-    def join(self, other: "Finding") -> "Finding":
-        return Finding(
+    def join(self, other: "Search") -> "Search":
+        return Search(
             self.name or other.name,
             self.has_searched or other.has_searched,
             self.is_in_doubt or other.is_in_doubt,
@@ -40,7 +42,7 @@ class Finding(NamedTuple):
         return self.name or ("" if self.has_searched and not self.is_in_doubt else None)
 
 
-def find(state: object) -> Finding:
+def search(state: object) -> Search:
     """Search this rank's share of the model."""
     try:
         leaves = _model(state)
@@ -49,12 +51,12 @@ def find(state: object) -> Finding:
             found = [_first_with_nan(group) for group in _grouped(parameters or leaves)]
     except Exception as error:  # Such as a full GPU. The save does not depend on this.
         logger.debug("rank %d: not looking for NaN: %r", rank(), error)
-        return Finding(is_in_doubt=True)
+        return Search(is_in_doubt=True)
     name = max(found, default="")
     if name and not parameters:  # A buffer may hold NaN on purpose.
         warn_once("%r holds NaN, and the state dict does not show whether it is a parameter", name)
-        return Finding(is_in_doubt=True)
-    return Finding(name, has_searched=bool(found))
+        return Search(is_in_doubt=True)
+    return Search(name, has_searched=bool(found))
 
 
 def _model(state: object) -> list[_Leaf]:

@@ -1,12 +1,10 @@
 """A run that is resuming itself: which step it takes, when the newest is damaged."""
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from os.path import normpath
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 from .. import log
 from ..distributed.attempt import Attempt
@@ -19,72 +17,81 @@ from ..runs.run import Run, report_fallback, report_nan
 from ..runs.trackers import Pointer
 from ..storage.paths import StoragePath, locate
 from ..storage.report import Problem, problem_in
-from ..undo import interruptible, setting
+from ..undo import interruptible
 from . import diagnosis
 
 T = TypeVar("T")
 #: As the frameworks say it.
 NO_STEP = -1
 
-_current: ContextVar["Resume | None"] = ContextVar("resume", default=None)
 
-
-def current() -> "Resume | None":
-    return _current.get()
-
-
-@dataclass
 class Resume:
-    #: The directories that this job saves its steps in. Any other is a base that the user named.
-    own_runs: Collection[StoragePath]
-    error: Sequence[type] = ()
-    #: Finds the storage that the framework means by a path.
-    locate: Callable[[object], StoragePath] = locate
-    #: The step that each run has answered with.
-    chosen: dict[StoragePath, int] = field(default_factory=dict)
-    skipped: list[tuple[Step, Problem]] = field(default_factory=list)
-    #: By step, what the user has to know if it is the one that is loaded.
-    warnings: dict[int, str] = field(default_factory=dict)
-    #: All ranks are known to be reading, so that even a read that needs no peer can tell them.
-    collective: bool = False
-    #: The latest error that all ranks are known to have raised.
-    shared_error: BaseException | None = None
-    #: The framework is finding its step, with functions that call each other.
-    asking: bool = False
-    #: What each run's trackers said when the framework was last asked.
-    _pointers: dict[StoragePath, Pointer | None] = field(default_factory=dict)
-    #: The steps whose load has failed.
-    _rejected: set[StoragePath] = field(default_factory=set)
-    #: The parts of the model and optimizer that the latest load has asked for, and has filled.
-    touched: set[tuple[str, str]] = field(default_factory=set)
+    """One start of a job that loads from where it saves. Its methods are for all ranks to call."""
+
+    def __init__(
+        self, own_runs: Collection[StoragePath], errors: Sequence[type] = (),
+        locate: Callable[[object], StoragePath] = locate,
+    ) -> None:  # fmt: skip
+        """`own_runs` are the directories that the job saves in. Any other is a base to start from.
+
+        `locate` finds the storage that the framework means by a path.
+        """
+        self._own_runs, self._errors, self._locate = own_runs, errors, locate
+        #: The step that each run has answered with.
+        self._chosen: dict[StoragePath, int] = {}
+        self._skipped: choose.Skipped = []
+        #: By step, what the user has to know if it is the one that is loaded.
+        self._warnings: dict[int, str] = {}
+        self._shared_error: BaseException | None = None
+        #: What each run's trackers said when the framework was last asked.
+        self._pointers: dict[StoragePath, Pointer | None] = {}
+        #: The steps that have failed in this start. None of them is tried twice.
+        self._rejected: set[StoragePath] = set()
+        self._touched: set[tuple[str, str]] = set()
+
+    def note_touched(self, how: Literal["asked", "filled"], keys: Iterable[str]) -> None:
+        """Note the parts of the model and optimizer that a load has asked for, or has filled."""
+        self._touched |= {(how, key) for key in keys}
+
+    def note_shared_error(self, error: BaseException) -> None:
+        """Note that all ranks are known to have raised this error."""
+        self._shared_error = error
+
+    def note_choice(self, run: StoragePath, step: int, skipped: choose.Skipped) -> None:
+        """Note which step a run offers, and which newer ones it has passed over."""
+        self._chosen[run] = step
+        self._skipped += skipped
+
+    def note_warning(self, step: int, warning: str) -> None:
+        self._warnings[step] = warning
 
     @interruptible
     def run(self, load: Callable[[], T], *, quietly: bool = False) -> T:
+        """Call the framework's load, and again for as long as it fails on a damaged step."""
         tainted: set[tuple[str, str]] = set()
-        HISTORY.join_runs(self.own_runs)
-        with setting(_current, self):
-            while True:
-                self.touched = set()
-                try:
-                    result = load()
-                    break
-                except (CheckpointError, Exception) as error:
-                    if not self._has_another_step(error):
-                        raise
-                    tainted |= self.touched
-        step = max(self.chosen.values(), default=NO_STEP)
+        HISTORY.join_runs(self._own_runs)
+        while True:
+            self._touched = set()
+            try:
+                result = load()
+                break
+            except (CheckpointError, Exception) as error:
+                if not self._has_another_step(error):
+                    raise
+                tainted |= self._touched
+        step = max(self._chosen.values(), default=NO_STEP)
         if quietly:
             return result
         if step == NO_STEP:
-            HISTORY.note_fresh_start(self.own_runs)
-        report_nan(self.warnings.get(step, ""))
-        if lost := [each for each in self.skipped if each[0].number >= step]:
+            HISTORY.note_fresh_start(self._own_runs)
+        report_nan(self._warnings.get(step, ""))
+        if lost := [each for each in self._skipped if each[0].number >= step]:
             self._check_nothing_survives(tainted)
-            report_fallback(lost, step, max(self.chosen, key=self.chosen.__getitem__))
+            report_fallback(lost, step, max(self._chosen, key=self._chosen.__getitem__))
         return result
 
     def _has_another_step(self, error: BaseException) -> bool:
-        if error is not self.shared_error and not isinstance(error, DamagedCheckpointError):
+        if error is not self._shared_error and not isinstance(error, DamagedCheckpointError):
             return not isinstance(error, CheckpointError) and self._has_lost_its_step()
         if self._has_any_moved():
             return True
@@ -96,20 +103,20 @@ class Resume:
         Only then can this rank expect the others to have failed too, and ask them.
         """
         with suppress(OSError):
-            return any(map(self._sees_a_move, self.chosen)) and self._has_any_moved()
+            return any(map(self._sees_a_move, self._chosen)) and self._has_any_moved()
         return False
 
     def _sees_a_move(self, run: StoragePath) -> bool:
         return run in self._pointers and trackers.pointer(trackers.read(run)) != self._pointers[run]
 
     def _has_any_moved(self) -> bool:
-        return any(self._has_moved(run) for run in list(self.chosen))
+        return any(self._has_moved(run) for run in list(self._chosen))
 
     def _reject(self, error: DamagedCheckpointError) -> bool:
         """Whether to choose again, now that a step is known to be damaged."""
-        path = self.locate(error.path)
+        path = self._locate(error.path)
         step = frameworks.step_at(path.parent.resolve() / path.name)
-        if step is None or self.chosen.get(step.path.parent) != step.number:
+        if step is None or self._chosen.get(step.path.parent) != step.number:
             return False
         if step.path in self._rejected:  # The framework has not taken the step that it was given.
             return False
@@ -122,37 +129,33 @@ class Resume:
         if log.rank() == 0:
             notes.write(step, problem)
         # In all of its runs: another may have passed over NaN for the sake of this step.
-        for run in self.own_runs:
+        for run in self._own_runs:
             self._forget(run)
 
     def _forget(self, run: StoragePath) -> None:
-        self.chosen.pop(run, None)
-        self.skipped = [each for each in self.skipped if each[0].path.parent != run]
+        self._chosen.pop(run, None)
+        self._skipped = [each for each in self._skipped if each[0].path.parent != run]
 
     def owns(self, run: str | None) -> bool:
-        return bool(run) and self.locate(run).resolve() in self.own_runs
+        return bool(run) and self._locate(run).resolve() in self._own_runs
 
     def step(self, run: str, ask: Callable[[], Pointer]) -> Pointer:
         """Return what to load from one of its own runs. `ask` is how the framework finds it."""
-        folder = self.locate(run).resolve()
-        while folder not in self.chosen:
+        folder = self._locate(run).resolve()
+        while folder not in self._chosen:
             pointer = self._in_lock_step(
                 f"reading the trackers of {run!r}", lambda a: self._read_trackers(folder, a)
             )
-            self.asking = True
-            try:
-                pointer = pointer or ask()
-            finally:
-                self.asking = False
+            pointer = pointer or ask()
             if pointer.release:  # There is nothing before it to fall back to.
                 return pointer
             self._choose(folder, pointer.step)
             self._has_moved(folder)
-        return Pointer(self.chosen[folder])
+        return Pointer(self._chosen[folder])
 
     def checked_step(self, run: str, newest: Pointer) -> Pointer:
         """Return what step() would, once all of its data has been checked. A collective."""
-        folder = self.locate(run).resolve()
+        folder = self._locate(run).resolve()
         while (pointer := self.step(run, lambda: newest)).step > NO_STEP and not pointer.release:
             step = folder / pointer.folder_name
             if Run.at(folder).is_accepted(step) or step in self._rejected:
@@ -170,7 +173,7 @@ class Resume:
         """Find an earlier step of its runs that is free of NaN. A collective."""
         found = None
         if attempt.root.index == 0:
-            runs = [frameworks.candidates(run) for run in self.own_runs if trackers.read(run)]
+            runs = [frameworks.candidates(run) for run in self._own_runs if trackers.read(run)]
             found = choose.clean_step(runs, Run.judge, before)
         agreed: Step | None = attempt.round("clean", found)
         return agreed
@@ -203,41 +206,41 @@ class Resume:
     def _choose(self, run: StoragePath, pointer: int) -> None:
         number, choice = self._in_lock_step(
             f"choosing a step of {str(run)!r}",
-            lambda attempt: _newest_valid(run, pointer, {*self.own_runs} - {run}, attempt),
+            lambda attempt: _newest_valid(run, pointer, {*self._own_runs} - {run}, attempt),
         )
         if choice.dead_end:
-            lost = [*self.skipped, *choice.skipped]
+            lost = [*self._skipped, *choice.skipped]
             if not lost:
-                raise combine(choice.dead_end, (), self.error)
-            raise choose.no_step(lost, self.error, choice.dead_end)
-        self.chosen[run], self.warnings[number] = number, choice.warning
-        self.skipped += choice.skipped
+                raise combine(choice.dead_end, (), self._errors)
+            raise choose.no_step(lost, self._errors, choice.dead_end)
+        self.note_choice(run, number, choice.skipped)
+        self.note_warning(number, choice.warning)
 
     def together(self, what: str, look: Callable[[], T]) -> T:
         """Make upstream's look at a step fail on all ranks, or on none. A collective."""
         return self._in_lock_step(what, lambda _: look())
 
     def _in_lock_step(self, what: str, body: Callable[[Attempt], T]) -> T:
-        return LockStep(what, retry=True, error=self.error).run(body)
+        return LockStep(what, retry=True, errors=self._errors).run(body)
 
     def refuse_to_start_afresh(self) -> None:
-        if self.skipped:
-            raise choose.no_step(self.skipped, self.error)
+        if self._skipped:
+            raise choose.no_step(self._skipped, self._errors)
 
     def _check_nothing_survives(self, tainted: set[tuple[str, str]]) -> None:
         def unite(first: Sequence[set[object]], second: Sequence[set[object]]) -> list[set[object]]:
             return [a | b for a, b in zip(first, second, strict=True)]
 
         before, after = self._in_lock_step(
-            "comparing two loads", lambda a: a.round("touched", (tainted, self.touched), unite)
+            "comparing two loads", lambda a: a.round("touched", (tainted, self._touched), unite)
         )
         if left := before - after:
             text = (
-                f"{self.skipped[0][0].path.name} is damaged, and the checkpoint before it does not"
+                f"{self._skipped[0][0].path.name} is damaged, and the checkpoint before it does not"
                 f" replace all that was loaded from it, such as {min(left)[1]!r}. Start the job"
                 " again, and it will go straight to the earlier one"
             )
-            raise combine(text, (), self.error)
+            raise combine(text, (), self._errors)
 
 
 def _newest_valid(

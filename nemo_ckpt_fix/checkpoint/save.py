@@ -1,313 +1,466 @@
 """A save in any format, from top to bottom.
 
-    begin      all ranks   "arrive"      they are in one call (distributed/arrival.py)
-               all ranks   "save"        whether any has a file with one of stock's names
+    begin      all ranks   "arrive"      they are in one call (distributed/calls.py)
+               all ranks   "save"        its id, and whether any has a file with stock's name
                leader                    claims the destination, and revokes other jobs' claims
-               leader      "claimed"     tells each rank the id and tag, and what dead saves left
-    look       each rank                 for NaN in its parameters (nan.py)
+               leader      "claimed"     tells each rank the tag, and what dead saves have left
+    search     each rank                 for NaN in its parameters (nan.py)
     plan       all ranks   upstream's    which also drafts the common state, on the leader
     write      all ranks   "planned"     the size of the whole; no rank has written before this
                all ranks   "writing"     polled until every job has ended, or one has failed
                all ranks   "written"     every data file is on storage
     index      leader      upstream's    drafts the index and the marker
-               all ranks   "drafted"     in place of Megatron's barrier: that was its last file
-    seal       all ranks   "files"       sizes and CRCs, to the leader (sealing.py)
-               all ranks   "tally"       bytes written, any NaN, and whether anything was saved
-    commit     leader                    switches the small files (storage/commit.py)
-    clean up   all ranks                 delete the old files, and take stock's names (clean_up.py)
+    commit     all ranks   "tally"       bytes written, any NaN, and whether anything was saved
+               all ranks                 seal, switch the small files, and clean up (staging.py)
 
 An async save returns after "planned", and finalize() takes it up with the round "finalize". A
 failure in any round reaches every rank, which then delete what this save wrote, and retry or raise.
+A save that upstream writes in place, as it does a local checkpoint, has no claim and no switch.
 """
 
+import itertools
+import operator
+import shutil
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import InitVar, dataclass, field
-from typing import Any, NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from .. import log, settings
-from ..distributed.attempt import Attempt
-from ..distributed.calls import NumberedCall
+from ..distributed.attempt import Attempt, restored
+from ..distributed.calls import Group, Ticket, give_up_async_save
 from ..distributed.channel import add_up
 from ..distributed.lockstep import LockStep
-from ..errors import NotRetryable, Unknown
-from ..format import layout
-from ..format.layout import INDEX, DataName
-from ..format.seal import Seal
-from ..log import logger, rank, recording_failure, warn_once
-from ..runs.history import HISTORY
-from ..storage.commit import Commit, DataFiles, Garbage, Stage, recover
+from ..format.layout import INDEX, Format
+from ..runs.frameworks import Parts
+from ..storage.commit import recover
+from ..storage.paths import StoragePath
 from ..transfer import buffers
-from ..transfer.job import Written
-from ..undo import Finally, collector_paused, interruptible
-from . import nan, sealing
-from .clean_up import CleanUp, Orders
-from .transaction import Request, State, Transaction
-from .writing import announce, confirm, give_up_if_unsettled, resume_async_save
+from ..transfer.job import Job, Written
+from ..undo import Finally, collector_paused, interruptible, overriding
+from . import nan
+from .staging import Staging
 
 T = TypeVar("T")
 
 
-class _Claim(NamedTuple):
-    """What the leader tells the other ranks before anything is written."""
+class State(Enum):
+    """How far a save has come on this rank. If contact is lost, what lies on storage counts."""
 
-    save_id: str
-    #: What dead saves have left.
-    garbage: Garbage
-    tag: str = ""
-    has_links: bool = False
-    unsupported_reason: str = ""
+    #: The leader claims the destination, and upstream plans.
+    OPEN = auto()
+    #: Data files are being written, perhaps after the call to save has returned.
+    WRITING = auto()
+    #: Every rank's data is on storage. The index, the marker and the seal follow.
+    WRITTEN = auto()
+    #: The commit can only go forward, whatever fails next. The old files may be deleted.
+    COMMITTED = auto()
+    #: It has failed. What it wrote may be deleted, and a retry opens it again.
+    ABORTED = auto()
+    #: A later save has taken its place. What it wrote may be deleted.
+    SUPERSEDED = auto()
 
 
-@dataclass
-class Save:
-    """A call to save: its transactions, one for each attempt, and the record of the last."""
+_GIVEN_UP = State.ABORTED, State.SUPERSEDED
+#: For each state in which a save is in flight, those that may follow.
+TRANSITIONS: dict[State, tuple[State, ...]] = {
+    State.OPEN: (State.WRITING, *_GIVEN_UP),
+    State.WRITING: (State.WRITTEN, *_GIVEN_UP),
+    State.WRITTEN: (State.COMMITTED, *_GIVEN_UP),
+}
 
-    request: Request
+
+@dataclass(frozen=True)
+class Request:
+    """What the caller has asked for."""
+
     #: As the caller gave it, for messages and events.
     path: object
-    call: NumberedCall
-    #: None for the world.
-    group: Any = None
+    folder: StoragePath
+    format: Format
+    #: The caller waits until the files are written, so there is no need for a snapshot.
+    blocking: bool
+    #: It runs on a thread beside training, from a copy on the host.
+    in_background: bool = False
+    group: Group = None
     #: Smaller groups on which upstream also makes collectives.
-    subgroups: Iterable[Any] = ()
-    #: Makes upstream forget what it cached in an attempt that failed.
-    reset: Callable[[], object] = lambda: None
-    error: Sequence[type] = ()
-    #: Why upstream has to write in place, as on stock, or "".
+    subgroups: Sequence[dist.ProcessGroup] = ()
+    #: The rank, within the group, that writes the index.
+    leader: int = 0
+    #: What the names of some data files begin with.
+    hint: str = ""
+    #: For the seal: the files that the framework adds to its step, and reads when it resumes.
+    parts: Parts | None = None
+    #: Classes that every error of this save has, besides CheckpointError and stock's.
+    errors: Sequence[type] = ()
+    #: Why upstream has to write in place, although the format has an index.
     unsupported_reason: str = ""
-    #: The state dict, to be searched for NaN. None if runs are not to fall back.
-    state: InitVar[object] = None
-    transaction: Transaction = field(init=False)
-    #: Its data files have taken stock's names since upstream made the index.
-    has_renamed_files: bool = field(default=False, init=False)
+    #: Another tool's code is a part of it, and may look for what upstream has written.
+    has_third_party: bool = False
+    #: Makes upstream forget what it has cached in an attempt that failed.
+    reset: Callable[[], object] = lambda: None
+    #: Deletes the files that this rank has written in place, if any rank fails to write.
+    discard: Callable[[], object] | None = None
 
-    def __post_init__(self, state: object) -> None:
-        self._state, self._nan = state, nan.Finding()
-        self._parts = sealing.parts.get()
-        self._what = f"saving {str(self.path)!r}"
+
+_numbers = itertools.count()
+#: The saves that replace a checkpoint. Weak, because a request that is dropped is never finalized.
+_begun: "weakref.WeakKeyDictionary[Save, int]" = weakref.WeakKeyDictionary()
+
+
+def in_flight(destination: StoragePath) -> list["Save"]:
+    """List this process's saves to that place that have not ended."""
+    begun = filter(None, (each() for each in _begun.keyrefs()))
+    return [each for each in begun if each.destination == destination and each.state in TRANSITIONS]
+
+
+class Save:
+    """This rank's part in one call to save, through all of its attempts."""
+
+    def __init__(self, request: Request, ticket: Ticket) -> None:
+        self.request, self._ticket = request, ticket
+        #: Resolved now: the working directory may change before an async save is finalized.
+        self.destination = request.folder.resolve()
         self._began = time.monotonic()
-        self._pause, self._bytes, self._retries, self._transport = 0.0, 0, 0, ""
-        self._id = ""
-        self.transaction = Transaction(self.request)
-        self._clean_up = CleanUp(self.transaction, 0, 1)
+        self._nan = nan.Search()
+        self._id = self._transport = ""
+        self._pause, self._bytes, self._retries = 0.0, 0, 0
+        #: The caller is inside this save, so a later one can only have interrupted it.
+        self._is_running = False
+        self._open()
 
-    def run(self, upstream: Callable[[Transaction, Attempt], T]) -> T:
-        """`upstream` plans and, if the save is blocking, writes. If not, finalize() ends it."""
+    def _open(self) -> None:
+        """Start an attempt with nothing of the one before it."""
+        self._state = State.OPEN
+        self._staging = Staging(self.request, self.destination)
+        self._job: Job | None = None
+        self._is_written_twice = False
+
+    @property
+    def state(self) -> State:
+        return self._state
+
+    @property
+    def staging(self) -> Staging:
+        return self._staging
+
+    @property
+    def job(self) -> Job | None:
+        """What this rank writes. None if upstream uses processes, or a writer that is not known."""
+        return self._job
+
+    @property
+    def nan_search(self) -> nan.Search:
+        return self._nan
+
+    def writes_to(self, folder: StoragePath) -> bool:
+        """Say whether files that upstream writes in that folder now are a part of this save."""
+        if self._state is State.COMMITTED:
+            return False
+        return folder == self.request.folder or folder.resolve() == self.destination
+
+    def awaits(self, job: Job) -> bool:
+        """Say whether the caller is waiting in this save for that job."""
+        return self.request.blocking and self._job is job
+
+    def run(self, state_dict: object, upstream: Callable[[Attempt], T]) -> T:
+        """Make the save, or begin it if it is async. A collective.
+
+        `upstream` plans and, if the save is blocking, writes. `state_dict` is searched for NaN.
+        """
 
         def body(attempt: Attempt) -> T:
-            self._retries = attempt.number
-            transaction = self._begin(attempt)
-            with self._entered():
+            self._begin(attempt)
+            with overriding(self, _is_running=True):
                 # Before upstream's first look at a tensor: it copies and pickles some as it plans.
                 if not self.request.in_background:
                     buffers.wait_for_gpus()
-                if self._state is not None:
-                    self._state, self._nan = None, nan.find(self._state)
-                result = upstream(transaction, attempt)
-                for callback in transaction.once_planned:
-                    callback()
-                if self.request.blocking or result is None:
-                    if transaction.state is not State.COMMITTED:
-                        self._commit(attempt)
-                else:
-                    announce(transaction.job, attempt)
-                    transaction.advance_to(State.WRITING)
-                    # The queues of async saves are polled by the whole world.
-                    if transaction.job and self.group in (None, dist.group.WORLD):
-                        transaction.job.save_id = self._id
-                        self.call.log.note_planned(self._id)
+                if unsearched:
+                    self._nan = nan.search(unsearched.pop())
+                result = upstream(attempt)
+                if not self.request.blocking and result is not None:
+                    self._leave_to_finalize(attempt)
+                elif self._state is not State.COMMITTED:
+                    self.commit(attempt)
             return result
 
-        with Finally(lambda: give_up_if_unsettled(self.call, self.transaction.job)):
-            return self._in_lock_step(body, subgroups=self.subgroups, retry=True, call=self.call)
+        unsearched = [state_dict]
+        with Finally(self._give_up_if_unsettled):
+            return self._in_lock_step(
+                body, subgroups=self.request.subgroups, retry=self.request.format.has_index,
+                ticket=self._ticket,
+            )  # fmt: skip
 
-    def _begin(self, attempt: Attempt) -> Transaction:
-        if self.transaction.state is not State.OPEN:  # An earlier attempt has ended it.
-            self.transaction = Transaction(self.request)
-        self._clean_up = CleanUp(self.transaction, attempt.root.index, attempt.root.size)
-        transaction, folder = self.transaction, self.transaction.destination
-        # This rank's disk may be its own, and hold a checkpoint that the leader cannot see.
-        stock_name = folder / DataName("", attempt.root.index, "").numbered(0)
-        is_taken = attempt.round("save", not folder.creates_exclusively or stock_name.exists(), max)
-        claim = None
-        if attempt.root.index == self.request.leader:
-            self._id = uuid.uuid4().hex
-            self._lineage = HISTORY.next_save(self.request.folder)
-            claim = self._claim(may_use_stock_names=not is_taken)
-        claim = attempt.round("claimed", claim, split=self._share_claim)
-        self._id, transaction.tag = claim.save_id, claim.tag
-        self.unsupported_reason = claim.unsupported_reason
+    def _begin(self, attempt: Attempt) -> None:
+        self._open()
+        self._retries, request, staging = attempt.number, self.request, self._staging
+        if request.format.has_index:
+            _begun[self] = next(_numbers)
+        is_taken = request.format.has_index and staging.is_stock_name_taken(attempt.root.index)
+        self._id, is_taken = attempt.round(
+            "save", (uuid.uuid4().hex, is_taken), lambda a, b: (a[0], a[1] or b[1])
+        )
         attempt.identity = f"save {self._id}"
-        is_follower = attempt.root.index != self.request.leader
-        transaction.files = DataFiles(Stage.of_save(folder, self._id), claim.has_links, is_follower)
-        self._clean_up.delete(claim.garbage)
-        if self.unsupported_reason:
-            attempt.retry = False  # What an attempt wrote cannot be told from what was there.
-        return transaction
+        if request.format.has_index:
+            if attempt.root.index == request.leader and not request.unsupported_reason:
+                self._check_destination_is_free()
+            staging.begin(attempt, self._id, self._other_stages(), may_use_stock_names=not is_taken)
+        # What a failed attempt has written in place cannot be told from what was there.
+        attempt.retry = staging.is_in_use
 
-    def _share_claim(self, claim: _Claim, ranks: range) -> _Claim:
-        return claim._replace(garbage=self._clean_up.share(claim.garbage, ranks))
-
-    def _claim(self, *, may_use_stock_names: bool) -> _Claim:
-        """Claim the destination, or else say why the save has to do without. On the leader."""
-        transaction, reason = self.transaction, self.unsupported_reason
-        if not reason:
-            if not self.request.has_marker:  # Megatron's callers make it themselves.
-                transaction.destination.mkdir(parents=True)
-            self._check_free()
-            own = transaction.commit = Commit(transaction.destination, self._id, self.request.hint)
-            try:
-                in_flight = transaction.stages_in_flight()
-                garbage = own.begin(in_flight, may_use_stock_names=may_use_stock_names)
-                return _Claim(self._id, garbage, own.tag, own.has_links)
-            except Unknown as unknown:
-                transaction.commit, reason = None, str(unknown)
-        warn_once(
-            "%r: saving as stock does, without a commit or retries: %s. A save that fails or is"
-            " killed there can damage the checkpoint that it replaces", str(self.path), reason,
-        )  # fmt: skip
-        return _Claim(self._id, Garbage(), unsupported_reason=reason)
-
-    def _check_free(self) -> None:
-        place, others = self.transaction.destination, self.transaction.others()
-        if any(each.is_running and each.state is State.WRITTEN for each in others):
+    def _check_destination_is_free(self) -> None:
+        place, others = self.destination, self._others()
+        if any(each._is_running and each.state is State.WRITTEN for each in others):
             raise FileExistsError(
                 f"this save has interrupted the commit of another in {str(place)!r}; give it a"
                 " directory of its own"
             )
         if settings.current().overwrite:
             return
-        if others or (recover(place) if self.request.has_marker else (place / INDEX).exists()):
+        has_marker = self.request.format.has_marker
+        if others or (recover(place) if has_marker else (place / INDEX).exists()):
             raise FileExistsError(
                 f"{str(place)!r} already holds a checkpoint, and NEMO_CKPT_FIX_OVERWRITE forbids"
                 " replacing it"
             )
 
-    def finalize(self, finalizers: Sequence[Callable[[], object]]) -> None:
-        """End an async save. `finalizers` are upstream's, which write the index and the marker."""
-        transaction = self.transaction
+    def plan(self, job: Job | None) -> None:
+        """Take the job that writes this rank's files. Only the first one of an attempt counts."""
+        if self._state is State.OPEN:
+            self._move(State.WRITING)
+            self._job = job
+        elif job:
+            self._is_written_twice = True
+
+    def write(self, attempt: Attempt) -> None:
+        """Run the job of a blocking save, until every rank's files are written. A collective."""
+        assert self._job is not None
+        self._announce(attempt)
+        if not self.request.in_background:
+            buffers.wait_for_gpus()  # Planning may have queued copies of its own.
+        with restored(attempt) if self.request.in_background else nullcontext():
+            self._job.start()
+            _confirm(self._job, attempt, self.request.discard)
+        self._move(State.WRITTEN)
+
+    def _announce(self, attempt: Attempt) -> None:
+        if self.request.format.has_index:  # Or else the ranks do not share a disk.
+            _announce(self._job, attempt)
+
+    def _leave_to_finalize(self, attempt: Attempt) -> None:
+        self.plan(None)  # A writer that is not ours has planned without telling us.
+        self._announce(attempt)
+        # The queues of async saves are polled by the whole world.
+        if self._job and self.request.group in (None, dist.group.WORLD):
+            self._job.save_id = self._id
+            self._ticket.log.note_planned(self._id)
+
+    def _give_up_if_unsettled(self) -> None:
+        """Give up an async save whose planning the other ranks may believe to have succeeded."""
+        if self._job and self._job.save_id and not self._ticket.is_settled:
+            self._job.close()
+            give_up_async_save(self._job.save_id)
+
+    def finalize(self, upstream: Callable[[], object]) -> None:
+        """End an async save. `upstream` writes the index and the marker. A collective."""
 
         def write_index(attempt: Attempt) -> None:
             attempt.shares_objects, attempt.identity = True, f"save {self._id}"
             self._retries += attempt.number > 0
-            for finalizer in finalizers:
-                finalizer()
+            upstream()
 
         def body(attempt: Attempt) -> None:
-            resume_async_save(attempt, self.call, self._id)
-            with self._entered():
-                if attempt.round("superseded", transaction.state is State.SUPERSEDED, max):
+            self._prove_it_is_one_save(attempt)
+            with overriding(self, _is_running=True):
+                if attempt.round("superseded", self._state is State.SUPERSEDED, max):
                     self._give_up(attempt)
-                    if rank() == 0:
-                        logger.info("%s: a later save has already replaced it", self._what)
+                    if log.rank() == 0:
+                        log.logger.info("%s: a later save has already replaced it", self._what)
                     return
-                confirm(transaction.job, attempt)
-                transaction.move(State.WRITTEN)
-                step = LockStep(
-                    self._what, self.group, retry=True, error=self.error, path=self.path
-                )
-                step.run(write_index)
-                self._commit(attempt)
+                _confirm(self._job, attempt, self.request.discard)
+                self._move(State.WRITTEN)
+                self._lock_step(retry=self.request.format.has_index).run(write_index)
+                self.commit(attempt)
 
         self._in_lock_step(body)
 
-    def commit_if(self, is_all_drafted: bool, attempt: Attempt) -> None:
-        """Commit from within upstream's call, if the leader says so. A collective.
+    def _prove_it_is_one_save(self, attempt: Attempt) -> None:
+        self._ticket.log.note_scheduled(self._id)
+        lowest, highest = attempt.round(
+            "finalize", (self._id, self._id), lambda a, b: (min(a[0], b[0]), max(a[1], b[1]))
+        )
+        if lowest != highest:
+            raise RuntimeError(f"the ranks are finalizing different saves, {lowest} and {highest}")
+        attempt.identity = f"save {self._id}"
 
-        Another tool may stand between us and upstream, and go on to use the checkpoint.
+    def commit(self, attempt: Attempt) -> None:
+        """Make the save count, once upstream has written all of it. A collective.
+
+        run() and finalize() call this when upstream returns. Megatron's adapter calls it a moment
+        earlier, because another tool's wrapper may use the checkpoint before we get control back.
         """
-        if attempt.round("drafted", is_all_drafted, max):
-            self._commit(attempt)
-            self.transaction.barrier = None
-
-    def _commit(self, attempt: Attempt) -> None:
-        transaction, job = self.transaction, self.transaction.job
-        transaction.advance_to(State.WRITTEN)
-        if self.unsupported_reason:
-            transaction.move(State.COMMITTED)
-            return
-        files, _, rewrites = job.result() if job else Written(None, [])
-        own = sum(file.size for file in files or ()), rewrites, bool(job or transaction.drafts)
+        staging = self._staging
+        self.plan(None)  # A writer that is not ours has planned and written without telling us.
+        if self._state is not State.WRITTEN:
+            self._move(State.WRITTEN)
+        files, _, rewrites = self._job.result() if self._job else Written(None, [])
+        has_saved = bool(self._job or staging.has_drafted() or not staging.is_in_use)
+        own = sum(file.size for file in files or ()), rewrites, has_saved
         (self._bytes, rewrites, has_saved), self._nan = attempt.round(
             "tally", (own, self._nan), lambda a, b: (add_up(a[0], b[0]), a[1].join(b[1]))
         )
         self._retries += rewrites
         if not has_saved:  # Another tool's wrapper has skipped the save, or made it elsewhere.
             self._give_up(attempt)
-            return
-        files = sealing.gather(transaction, files, attempt)
-        leader = transaction.commit
-        orders = self._switch(leader, files, attempt.root.size) if leader else None
-        self.has_renamed_files = self._clean_up.after_commit(orders, attempt)
+        elif staging.is_in_use:
+            staging.commit(
+                attempt, None if self._is_written_twice else files, self._nan.proved,
+                on_commit=self._mark_committed, may_take_stock_names=self._are_stock_names_free(),
+            )  # fmt: skip
+        else:
+            self._move(State.COMMITTED)
 
-    def _switch(self, leader: Commit, files: sealing.Files, ranks: int) -> Orders:
-        """Seal the save and commit it. On the leader."""
-        transaction = self.transaction
-        header = Seal(
-            self._id, time.time(), ranks, self._lineage, {}, {}, self._nan.proved, self._parts
-        )
-        retire = sealing.stage(transaction, files, header)
-        new = [file.name for file in files or ()]
-        if transaction.once_sealed:
-            transaction.once_sealed(new)
-        old = [] if files is None else leader.old_files(new)
-        has_tag = any(layout.stock_name(name) != name for name in new)
-        may_rename = has_tag and transaction.are_stock_names_free()
-        try:
-            leader.switch(retire, transaction.mark_committed)
-        except Exception as error:
-            raise NotRetryable from error
-        return self._clean_up.orders(leader, old, new, may_rename=may_rename)
+    def _mark_committed(self) -> list[str]:
+        """Note that there is no way back, and end the earlier saves to the same place.
+
+        Returns the stages of the saves that go on there.
+        """
+        if self._state is not State.COMMITTED:
+            self._move(State.COMMITTED)
+        for other in self._others():
+            if _begun[other] < _begun[self] and not other._is_running:
+                other._end(State.SUPERSEDED)
+        return self._other_stages()
 
     def _give_up(self, attempt: Attempt) -> None:
         """End a save that has not failed, but has nothing to commit. A collective."""
-        self.transaction.end(State.SUPERSEDED)
-        self._clean_up.give_up(attempt)
+        self._end(State.SUPERSEDED)
+        self._staging.give_up(attempt)
 
-    @contextmanager
-    def _entered(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not self.unsupported_reason:
-                stack.enter_context(self.transaction.entered())
-            yield
+    def _move(self, state: State) -> None:
+        if state not in TRANSITIONS.get(self._state, ()):
+            raise RuntimeError(f"a save that is {self._state.name} cannot become {state.name}")
+        self._state = state
+
+    def _end(self, state: State) -> None:
+        """Stop its writing. A save that has ended already keeps its state."""
+        if self._state in TRANSITIONS:
+            self._move(state)
+        if self._job:
+            self._job.close()
+
+    def _others(self) -> list["Save"]:
+        return [each for each in in_flight(self.destination) if each is not self]
+
+    def _other_stages(self) -> list[str]:
+        return [each.staging.stage_name for each in self._others() if each.staging.is_leader]
+
+    def _are_stock_names_free(self) -> bool:
+        """Say whether this save's commit stops every other of this job that writes under them."""
+        others = self._others()
+        return all(each.staging.tag or (each.job and not each._is_running) for each in others)
+
+    @property
+    def _what(self) -> str:
+        return f"saving {str(self.request.path)!r}"
+
+    def _lock_step(self, **options: Any) -> LockStep:
+        request = self.request
+        return LockStep(
+            self._what, request.group, errors=request.errors, path=request.path, **options
+        )
 
     @interruptible
     def _in_lock_step(self, body: Callable[[Attempt], T], **options: Any) -> T:
+        """Run a part of the save on all ranks, undo it if any fails, and report how it went."""
+
         def noting_transport(attempt: Attempt) -> T:
             self._transport = attempt.root.transport
             return body(attempt)
 
         def roll_back() -> None:
-            self.transaction.end(State.ABORTED)
-            self.reset()
+            self._end(State.ABORTED)
+            request.reset()
 
-        clean_ups: list[Callable[[Any], object]] = [
-            lambda _: self._clean_up.abort(),
-            lambda garbage: self._clean_up.delete_aborted(garbage),
-            lambda has_to_stay: self._clean_up.end_aborted(has_to_stay),
-        ]
-        began = time.monotonic()
-        with ExitStack() as stack:
-            stack.enter_context(log.within_save(lambda: self._id))
-            stack.enter_context(recording_failure("save_failed", self.path))
-            if not self.request.in_background:
-                stack.enter_context(collector_paused())
-            # Rank 0 goes on to move or delete files, and must have no head start on its peers.
-            result = LockStep(
-                self._what, self.group, rollback=roll_back, clean_ups=clean_ups,
-                error=self.error, path=self.path, leader_last=True, **options,
-            ).run(noting_transport)  # fmt: skip
+        request, began = self.request, time.monotonic()
+        # Rank 0 goes on to move or delete files, and must have no head start on its peers.
+        step = self._lock_step(
+            rollback=roll_back, clean_ups=lambda: self._staging.steps_to_discard(),
+            leader_last=True, **options,
+        )  # fmt: skip
+        with (
+            log.within_save(lambda: self._id),
+            log.recording_failure("save_failed", request.path),
+            nullcontext() if request.in_background else collector_paused(),
+        ):
+            result = step.run(noting_transport)
         now = time.monotonic()
-        self._pause += 0 if self.request.in_background else now - began
-        if self.transaction.state is State.COMMITTED:
+        self._pause += 0 if request.in_background else now - began
+        if self._state is State.COMMITTED:
             record = log.SaveRecord(
-                str(self.path), self._bytes, self._pause, now - self._began, self._retries,
+                str(request.path), self._bytes, self._pause, now - self._began, self._retries,
                 self._transport, self._id,
             )  # fmt: skip
-            log.publish(record, self._nan.proved)
+            log.publish_save(record, self._nan.proved)
         return result
+
+
+def write_together(job: Job, attempt: Attempt) -> None:
+    """Run a job that no blocking save waits for, until every rank's has ended. A collective."""
+    _announce(job, attempt)
+    job.start()
+    _confirm(job, attempt)
+
+
+def _announce(job: Job | None, attempt: Attempt) -> None:
+    """Add up the size of the ranks' jobs, and warn if they may not fit. A collective.
+
+    With cached plans, nothing else keeps a rank from writing while the leader still checks.
+    """
+    size = attempt.round("planned", job.size if job else 0, operator.add)
+    if job and attempt.root.index == 0:
+        # It is only a warning, because file systems compress, and some make their figures up.
+        with suppress(OSError):
+            if size > (disk := shutil.disk_usage(job.folder.path)).free and disk.total:
+                log.logger.warning(
+                    "this save needs %.2f GB, but only %.2f GB is free in %r",
+                    size / 1e9, disk.free / 1e9, job.folder.path,
+                )  # fmt: skip
+
+
+def have_all_ended(job: Job | None, attempt: Attempt, *, blocking: bool) -> bool:
+    """Say whether every rank has finished writing, or any has failed. A collective.
+
+    Short rounds keep a slow writer from looking like a missing rank.
+    """
+    while True:
+        if job:
+            job.wait(min(0.5, attempt.root.timeout / 8) if blocking else 0, attempt.root.timeout)
+        own = (job.running, job.failed, job.written, job.size) if job else (0, 0, 0, 0)
+        # A rank that is exiting waits, and may meet peers that only meant to poll.
+        blocking, running, failed, written, size = attempt.round(
+            "writing", (blocking, *own), add_up
+        )
+        if job:
+            job.progress.log(written, size)
+        if failed or not running or not blocking:
+            return bool(failed or not running)
+
+
+def _confirm(
+    job: Job | None, attempt: Attempt, discard: Callable[[], object] | None = None
+) -> None:
+    """Return once every rank's files are on storage. A collective."""
+    have_all_ended(job, attempt, blocking=True)
+    if job and discard and attempt.round("failed", job.failed, max):
+        job.finish()
+        discard()
+    if job and not job.running:
+        job.result()
+    attempt.round("written")

@@ -34,7 +34,7 @@ waits = any(type(finder).__name__ == "NemoCkptFixFinder" for finder in sys.meta_
 print("\\n" + json.dumps({"loaded": waits, "sitecustomize": custom}))"""
 
 
-class Finding(NamedTuple):
+class Result(NamedTuple):
     check: str
     result: Literal["ok", "note", "FAIL"]
     detail: str
@@ -61,77 +61,77 @@ def _probe(name: str, environment: dict[str, str]) -> dict[str, Any]:
     return _ask(["-m", f"{__package__}.probes", name], own | environment)
 
 
-def _fixes(stack: dict[str, Any]) -> Iterator[Finding]:
+def _fixes(stack: dict[str, Any]) -> Iterator[Result]:
     for name, status in stack["fixes"].items():
         state, reason = status["state"], status["reason"]
         # Apex and the frameworks are optional. Without Megatron there is nothing to save with.
         if name == "dist_checkpointing" and state != "disabled" and _SAVE in stack["unimportable"]:
-            yield Finding(name, "FAIL", stack["unimportable"][_SAVE])
+            yield Result(name, "FAIL", stack["unimportable"][_SAVE])
         elif state == "applied":
-            yield Finding(name, "ok", "fits")
+            yield Result(name, "ok", "fits")
         elif state == "skipped":
-            yield Finding(name, "FAIL", f"does not fit: {reason}")
+            yield Result(name, "FAIL", f"does not fit: {reason}")
         elif state == "waiting":
-            yield Finding(name, "note", stack["unimportable"].get(name, reason))
+            yield Result(name, "note", stack["unimportable"].get(name, reason))
         elif name in catalog.OPT_IN and not settings.current().enable:
-            yield Finding(name, "note", f"off; NEMO_CKPT_FIX_ENABLE={name} switches it on")
+            yield Result(name, "note", f"off; NEMO_CKPT_FIX_ENABLE={name} switches it on")
         else:
-            yield Finding(name, "note", f"{state} {reason}")
+            yield Result(name, "note", f"{state} {reason}")
 
 
-def _autoload() -> Finding:
+def _autoload() -> Result:
     found = _ask(["-c", _WHO_LOADED], {})
     entries = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     on_path = patches_directory().resolve() in [Path(entry).resolve() for entry in entries]
     if "error" in found:
-        return Finding("auto-load", "FAIL", f"Python does not start: {found['error']}")
+        return Result("auto-load", "FAIL", f"Python does not start: {found['error']}")
     if found["loaded"]:
-        return Finding("auto-load", "ok", "active")
+        return Result("auto-load", "ok", "active")
     if on_path:
         hidden = (
             f"hidden by {found['sitecustomize']}; put {patches_directory()} first on PYTHONPATH"
         )
-        return Finding("auto-load", "FAIL", hidden)
+        return Result("auto-load", "FAIL", hidden)
     if settings.current().autoload:
-        return Finding("auto-load", "FAIL", "NEMO_CKPT_FIX_AUTOLOAD needs the wheel installed")
-    return Finding("auto-load", "note", "off; the training script must `import nemo_ckpt_fix`")
+        return Result("auto-load", "FAIL", "NEMO_CKPT_FIX_AUTOLOAD needs the wheel installed")
+    return Result("auto-load", "note", "off; the training script must `import nemo_ckpt_fix`")
 
 
-def _checksums() -> Finding:
+def _checksums() -> Result:
     if records.CRC_LIBRARY == "zlib-ng":
-        return Finding("checksums", "ok", "by zlib-ng")
-    return Finding("checksums", "note", "by zlib; `pip install zlib-ng` makes loads faster")
+        return Result("checksums", "ok", "by zlib-ng")
+    return Result("checksums", "note", "by zlib; `pip install zlib-ng` makes loads faster")
 
 
-def _gloo(problem: str) -> Finding:
+def _gloo(problem: str) -> Result:
     advice = "set GLOO_SOCKET_IFNAME to an interface that all nodes share"
     if problem:
-        return Finding("gloo", "FAIL", f"{problem}; {advice}")
+        return Result("gloo", "FAIL", f"{problem}; {advice}")
     where = os.environ.get("GLOO_SOCKET_IFNAME")
     if not where:
         where = "127.0.0.1"  # gloo's own choice when the host name does not resolve.
         with suppress(OSError):
             where = socket.gethostbyname(socket.gethostname())
     if where == "lo" or where.startswith("127."):
-        return Finding("gloo", "note", f"listens on {where}, which serves one node only; {advice}")
-    return Finding("gloo", "ok", f"listens on {where}")
+        return Result("gloo", "note", f"listens on {where}, which serves one node only; {advice}")
+    return Result("gloo", "ok", f"listens on {where}")
 
 
-def diagnose_nccl(start: Callable[[dict[str, str]], dict[str, Any]]) -> Finding:
+def diagnose_nccl(start: Callable[[dict[str, str]], dict[str, Any]]) -> Result:
     found = start({})
     if "error" not in found:
         # The figure is of the whole card, where another process may have freed more meanwhile.
         cost = f", and takes {found['took'] // MIB} MiB" if found["took"] > 0 else ""
-        return Finding("nccl", "ok", f"a communicator starts{cost}")
+        return Result("nccl", "ok", f"a communicator starts{cost}")
     failure = f"cannot start ({found['error']})"
     if found.get("free", 1) < found.get("total", 0) / 2:
         busy = f"only {found['free'] // MIB} MiB of the GPU is free; run this on an empty card"
-        return Finding("nccl", "FAIL", f"{failure}, but {busy}")
+        return Result("nccl", "FAIL", f"{failure}, but {busy}")
     for lead in _LEADS:
         if "error" not in start(lead):
             cure = " ".join(f"{name}={value}" for name, value in lead.items())
-            return Finding("nccl", "FAIL", f"{failure}. It starts with {cure}: set that in the job")
-    return Finding(
+            return Result("nccl", "FAIL", f"{failure}. It starts with {cure}: set that in the job")
+    return Result(
         "nccl", "FAIL",
         f"{failure} on an empty card, even without cuMem. The platform or the NCCL_* settings are"
         " at fault, and retrying cannot help. On a vGPU, ask for unified memory to be enabled in"
@@ -139,7 +139,7 @@ def diagnose_nccl(start: Callable[[dict[str, str]], dict[str, Any]]) -> Finding:
     )  # fmt: skip
 
 
-def _storage(check: str, folder: Path) -> Finding:
+def _storage(check: str, folder: Path) -> Result:
     """The job will create a directory that is not there yet."""
     wanted = folder.absolute()
     folder = next(each for each in (wanted, *wanted.parents) if os.path.lexists(each))
@@ -151,23 +151,23 @@ def _storage(check: str, folder: Path) -> Finding:
             probe.sync()
         free = shutil.disk_usage(folder).free
     except OSError as error:
-        return Finding(check, "FAIL", f"cannot write in {str(folder)!r}: {error.strerror}")
+        return Result(check, "FAIL", f"cannot write in {str(folder)!r}: {error.strerror}")
     verb = "written" if folder == wanted else "created"
-    return Finding(check, "ok", f"{str(wanted)!r} can be {verb}, {free / 1e9:,.1f} GB free")
+    return Result(check, "ok", f"{str(wanted)!r} can be {verb}, {free / 1e9:,.1f} GB free")
 
 
-def _findings(stack: dict[str, Any], folder: Path | None) -> Iterator[Finding]:
+def _findings(stack: dict[str, Any], folder: Path | None) -> Iterator[Result]:
     if "error" in stack:
-        yield Finding("imports", "FAIL", stack["error"])
+        yield Result("imports", "FAIL", stack["error"])
     else:
         yield from _fixes(stack)
     yield _autoload()
     yield _checksums()
-    yield _gloo(stack["gloo"]) if "gloo" in stack else Finding("gloo", "note", "needs torch")
+    yield _gloo(stack["gloo"]) if "gloo" in stack else Result("gloo", "note", "needs torch")
     if stack.get("gpus"):
         yield diagnose_nccl(lambda lead: _probe("nccl", lead))
     else:
-        yield Finding("nccl", "note", "no GPU found")
+        yield Result("nccl", "note", "no GPU found")
     if folder is not None:
         yield _storage("storage", folder.expanduser())
     if events := settings.current().events:

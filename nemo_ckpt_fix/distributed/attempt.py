@@ -36,7 +36,7 @@ class Aborted(BaseException):
     """Some rank failed, so this one leaves too. Not an Exception, which upstream might swallow."""
 
 
-def current() -> "Attempt | None":
+def current_attempt() -> "Attempt | None":
     """The attempt that the calling thread is in."""
     return getattr(_local, "attempt", None)
 
@@ -50,7 +50,7 @@ class Attempt:
         self.shares_objects = False
         #: 0 for the first try.
         self.number = number
-        outer = current()
+        outer = current_attempt()
         #: The attempt that this one is a part of, if the same ranks are in both.
         self.outer = outer if outer is not None and outer.root is root else None
         self.depth: int = self.outer.depth + 1 if self.outer else 0
@@ -204,7 +204,7 @@ def _gather(round_: Round, channel: Channel, own: bytes, root: int | None) -> li
 
 
 def _gather_objects(round_: Round, channel: Channel, own: Any, root: int | None, out: Any) -> None:
-    attempt = current()
+    attempt = current_attempt()
     is_copied = attempt is None or not attempt.shares_objects
     is_pickled = is_copied or (channel.size > 1 and root != channel.index)
     parts = _gather(round_, channel, pickle.dumps(own) if is_pickled else b"", root)
@@ -381,7 +381,7 @@ def _describe(describe: Callable[..., _Collective], args: Any, kwargs: Any) -> _
 def _redirect(
     describe: Callable[..., _Collective], wrapped: Any, _: object, args: Any, kwargs: Any
 ) -> Any:
-    attempt = current()
+    attempt = current_attempt()
     if attempt is None:
         return wrapped(*args, **kwargs)
     call, step = _describe(describe, args, kwargs), describe.__name__
@@ -398,7 +398,10 @@ def _redirect(
 _lock = threading.RLock()  # A signal's handler may save.
 #: The attempts that need the wrappers in place.
 _users: set[Attempt] = set()
-_wrappers: dict[str, Any] = {}
+
+
+class _Redirection(wrapt.FunctionWrapper):  # type: ignore[misc]
+    """Our wrapper around one of torch.distributed's functions."""
 
 
 def _set_use(attempt: Attempt, is_used: bool) -> None:
@@ -408,17 +411,14 @@ def _set_use(attempt: Attempt, is_used: bool) -> None:
         else:
             _users.discard(attempt)
         for describe in _REDIRECTED:
-            name = describe.__name__
-            if _users and name not in _wrappers:
-                original = getattr(dist, name)
-                _wrappers[name] = wrapt.FunctionWrapper(original, partial(_redirect, describe))
-            if (wrapper := _wrappers.get(name)) is None:
-                continue
+            function = getattr(dist, describe.__name__)
+            is_ours = type(function) is _Redirection
+            if _users and not is_ours:
+                wrapper = _Redirection(function, partial(_redirect, describe))
+                setattr(dist, describe.__name__, wrapper)
             # Under another tool's wrapper ours has to stay, and passes every call through.
-            if any(getattr(dist, name) is each for each in (wrapper, wrapper.__wrapped__)):
-                setattr(dist, name, wrapper if _users else wrapper.__wrapped__)
-            if not _users:
-                del _wrappers[name]
+            elif is_ours and not _users:
+                setattr(dist, describe.__name__, function.__wrapped__)
 
 
 @contextmanager

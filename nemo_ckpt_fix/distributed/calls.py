@@ -30,7 +30,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -145,7 +145,7 @@ def turn(
         yield own
 
 
-def is_held() -> bool:
+def is_in_line() -> bool:
     """Say whether the calling thread has a place in the line."""
     return any(each.thread == threading.get_ident() for each in list(_line))
 
@@ -173,7 +173,9 @@ def wait_for_background(group: dist.ProcessGroup | None, arrival_timeout: float)
 
 
 #: In place of a group, for a call that upstream lets a single rank make.
-ALONE = object()
+ALONE: Final = "alone"
+#: A process group, None for the world, or ALONE.
+Group = dist.ProcessGroup | Literal["alone"] | None
 _REMEMBERED = 16
 #: The frames that depend on where within a call its traits are taken.
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -208,7 +210,7 @@ class CallLog:
         #: The ranks adopt the first one's. It keeps an earlier job's notes from counting.
         self.id = uuid.uuid4().hex
         #: The latest calls, oldest first.
-        self.calls: deque[NumberedCall] = deque(maxlen=_REMEMBERED)
+        self.calls: deque[Ticket] = deque(maxlen=_REMEMBERED)
         #: How many calls this rank has missed, and not counted.
         self.missed = 0
         #: The ids of the async saves that this rank has planned, but does not have in a queue.
@@ -242,7 +244,7 @@ class CallLog:
 _logs: "weakref.WeakKeyDictionary[dist.ProcessGroup, CallLog]" = weakref.WeakKeyDictionary()
 
 
-def resolved(group: Any) -> dist.ProcessGroup | None:
+def resolved(group: Group) -> dist.ProcessGroup | None:
     """Return the group that an argument means, or None if no other process can be in it.
 
     torch's fake backend, for dry runs, only pretends that there are.
@@ -254,13 +256,13 @@ def resolved(group: Any) -> dist.ProcessGroup | None:
     return None if backend == "fake" else found
 
 
-def shared_group(group: Any) -> dist.ProcessGroup | None:
+def shared_group(group: Group) -> dist.ProcessGroup | None:
     """Return the group that an argument means, or None if this rank has no peers in it."""
     found = resolved(group)
     return found if found is not None and found.size() > 1 else None
 
 
-def log_of(group: Any) -> CallLog:
+def log_of(group: Group) -> CallLog:
     """Return a group's log. A call that a rank makes alone is the first in a log of its own."""
     found = resolved(group)
     if found is None:
@@ -277,10 +279,10 @@ def give_up_async_save(save_id: str) -> None:
     connect.leave_note(shared_group(None), save_id)
 
 
-class NumberedCall:
+class Ticket:
     """A save or a load, from the moment that the program makes it."""
 
-    def __init__(self, group: Any, subject: Subject, *, in_background: bool = False) -> None:
+    def __init__(self, group: Group, subject: Subject, *, in_background: bool = False) -> None:
         """`group` is None for the world, or ALONE."""
         self._group = group
         self.log: CallLog
@@ -342,9 +344,9 @@ class NumberedCall:
         self.turn.group = self.turn.saves_on = self.turn.stock_group = None
 
 
-def numbered(group: Any, subject: Subject, run: Callable[[NumberedCall], T]) -> T:
+def numbered(group: Group, subject: Subject, run: Callable[[Ticket], T]) -> T:
     """Number a call, and run it on this thread."""
-    call = NumberedCall(group, subject)
+    call = Ticket(group, subject)
     with Finally(call.end):
         call.begin()
         return run(call)
@@ -397,7 +399,7 @@ class Poll:
         self.is_settled = False
 
 
-def meet(attempt: Attempt, call: NumberedCall | Poll) -> None:
+def meet(attempt: Attempt, call: Ticket | Poll) -> None:
     """Return once all ranks are in this call, or raise LeftBehind. A collective."""
     if isinstance(call, Poll):
         seen = _arrive(attempt, call.log, _NO_NUMBER, call.save_ids)
@@ -430,7 +432,7 @@ def _arrive(
     return seen
 
 
-def _catch_up(attempt: Attempt, call: NumberedCall, highest: int) -> None:
+def _catch_up(attempt: Attempt, call: Ticket, highest: int) -> None:
     """Find which of the foremost rank's calls this one is. Raises LeftBehind unless the latest."""
     own = None
     if call.number == highest:
@@ -449,7 +451,7 @@ def _likeness(own: Traits, other: Traits) -> int:
     return sum(mine == theirs for mine, theirs in zip(own, other, strict=True))
 
 
-def _arrive_again(attempt: Attempt, call: NumberedCall, lowest: int) -> _Arrival:
+def _arrive_again(attempt: Attempt, call: Ticket, lowest: int) -> _Arrival:
     began = time.monotonic()
     try:
         return _arrive(attempt, call.log, call.number, stack=call.traits.stack)

@@ -296,6 +296,8 @@ class Channel:
         self.warm: set[str] = set()
         #: The channels of smaller groups, by their ranks. They last as long as this one.
         self.subgroups: dict[tuple[int, ...], Channel] = {}
+        #: By step, what the ranks have worked out together in earlier calls.
+        self.memos: dict[str, list[Any]] = {}
         self._below = subtrees(self.index, self.size)
         self._queue: deque[tuple[Callable[[float], _Message], Outcome]] = deque()
         self._turn = threading.Lock()

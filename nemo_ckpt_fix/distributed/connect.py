@@ -16,6 +16,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -245,9 +246,17 @@ os.register_at_fork(after_in_child=_let_go)
 #: All ranks have arrived when gloo connects, so only an unreachable address takes this long.
 _CONNECT_TIMEOUT = 8.0
 
-_channels: "weakref.WeakKeyDictionary[Any, Channel]" = weakref.WeakKeyDictionary()
-_stores: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
+@dataclass
+class _Connection:
+    """What this rank has set up for one process group."""
+
+    channel: Channel | None = None
+    #: MPI needs no rendezvous, so torch gives its groups only a placeholder for a store.
+    mpi_store: dist.Store | None = None
+
+
+_connections: "weakref.WeakKeyDictionary[object, _Connection]" = weakref.WeakKeyDictionary()
 Census = dict[tuple[str, str, bool], list[int]]
 
 
@@ -273,11 +282,12 @@ def channel_of(
     become the channel's attributes of the same names.
     """
     known: Any = distributed_c10d._world.pg_map
-    for destroyed in [each for each in _channels if each not in known]:
-        del _channels[destroyed]
+    for destroyed in [each for each in _connections if each not in known]:
+        del _connections[destroyed]
     usual = timeout_of(group)
     timeout = min(usual, timeout or usual)
-    channel = _channels.get(group)
+    connection = _connections.setdefault(group, _Connection())
+    channel = connection.channel
     if channel and channel.closed:
         channel.close(ChannelClosed(channel.closed))
         lost = channel.closed.lost
@@ -286,24 +296,30 @@ def channel_of(
     if channel is None or channel.closed:
         ranks = dist.get_process_group_ranks(group)
         if len(ranks) > 1 and dist.get_backend() == "mpi":
-            store = _stores[group] = _stores.get(group) or _start_store(group, ranks, timeout)
+            connection.mpi_store = connection.mpi_store or _start_store(group, ranks, timeout)
+            store = connection.mpi_store
         else:
             # Another tool's stand-in for a group has no store of its own.
             store = known[group if group in known else dist.group.WORLD][1]
-        channel = _open(group, ranks, store, timeout, call, awaited)
+        channel = _open(connection, ranks, store, timeout, call, awaited)
     channel.timeout, channel.later_timeout = timeout, usual
     channel.call, channel.awaited = call, awaited
     return channel
 
 
+def _existing_channel(group: dist.ProcessGroup | None) -> Channel | None:
+    connection = None if group is None else _connections.get(group)
+    return connection.channel if connection else None
+
+
 def leave_note(group: Any, name: str) -> None:
     """Tell the ranks that wait for this one in a call, or for an async save, to stop waiting."""
-    if group is not None and (channel := _channels.get(group)):
+    if channel := _existing_channel(group):
         channel.generation.leave_note(name)
 
 
 def has_note(group: Any, name: str) -> bool:
-    channel = None if group is None else _channels.get(group)
+    channel = _existing_channel(group)
     return channel is not None and channel.generation.has_note(name)
 
 
@@ -356,7 +372,7 @@ def timeout_of(group: Any) -> float:
 
 
 def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
-    """A collective. MPI needs no rendezvous, so torch gives its groups only a placeholder."""
+    """Start a store on the first rank, and connect the others to it. A collective."""
     # Distributions that build torch with MPI may leave libuv out.
     connect = partial(dist.TCPStore, timeout=timedelta(seconds=timeout), use_libuv=False)
     own = connect("localhost", 0, is_master=True) if dist.get_rank() == ranks[0] else None
@@ -369,10 +385,11 @@ def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
 
 
 def _open(
-    group: Any, ranks: list[int], store: Any, timeout: float, call: str, awaited: str
+    connection: _Connection, ranks: list[int], store: Any, timeout: float, call: str, awaited: str
 ) -> Channel:
     if len(ranks) == 1:
-        return _channels.setdefault(group, alone(timeout))
+        connection.channel = connection.channel or alone(timeout)
+        return connection.channel
     shared, rank = dist.PrefixStore(f"nemo_ckpt_fix/{_digest(ranks)}", store), log.rank()
     while True:
         try:
@@ -383,7 +400,7 @@ def _open(
         channel = _new_channel(ranks, rank, timeout, generation)
         channel.call, channel.awaited = call, awaited
         try:
-            _set_up(channel, host_of(store), partial(_channels.__setitem__, group, channel))
+            _set_up(channel, host_of(store), partial(setattr, connection, "channel", channel))
         except ChannelClosed as error:
             if not generation.is_stale():
                 raise ChannelClosed(channel.closed or error.verdict) from None
@@ -409,9 +426,11 @@ def _set_up(channel: Channel, store_host: str | None, keep: Callable[[], object]
             )[0]
             # The store's host may know itself only by loopback, but has a route to its peers.
             routed = routed or (offered and route_to(offered))
-            addresses = [None] * (not offered or not nameless) + [routed] * bool(offered)
-            if os.environ.get("GLOO_SOCKET_IFNAME"):
-                addresses = [None] * len(addresses)
+            addresses: list[str | None] = []
+            if not offered or not nameless:
+                addresses.append(None)  # torch goes by GLOO_SOCKET_IFNAME or the host's name.
+            if offered:
+                addresses.append(None if os.environ.get("GLOO_SOCKET_IFNAME") else routed)
             _connect_gloo(channel, addresses)
         keep()
     except BaseException as error:
@@ -473,9 +492,9 @@ def _connect_gloo(channel: Channel, addresses: list[str | None]) -> None:
 
 def _disown() -> None:
     """A forked child must never destroy a link: gloo would wait for threads that it lacks."""
-    for channel in _channels.values():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
-    _channels.clear()
+    for connection in _connections.values():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+    _connections.clear()
 
 
 os.register_at_fork(after_in_child=_disown)

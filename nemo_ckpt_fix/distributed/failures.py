@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch.distributed.checkpoint.api import CheckpointException
 
 from .. import errors
-from ..errors import NotRetryable, Retryable, is_transient_io_error
+from ..errors import TRANSIENT_ERRNOS, NotRetryable, Retryable
 
 _MAX_DETAILS = 4
 _MAX_TEXT = 4000
@@ -176,7 +176,7 @@ def is_transient(error: BaseException) -> bool:
         return False
     return _ALLOCATION.search(words) is not None or any(
         isinstance(link, Retryable)
-        or is_transient_io_error(link)
+        or (isinstance(link, OSError) and link.errno in TRANSIENT_ERRNOS)
         or type(link).__name__ == "OutOfMemoryError"
         for link in links
     )

@@ -17,8 +17,8 @@ from ..errors import Combined, combine
 from ..log import logger, rank
 from ..undo import Finally, interruptible
 from . import connect
-from .attempt import Aborted, Attempt, current, redirected
-from .calls import ALONE, LeftBehind, NumberedCall, Poll, Turn, meet, resolved, shared_group, turn
+from .attempt import Aborted, Attempt, current_attempt, redirected
+from .calls import ALONE, Group, LeftBehind, Poll, Ticket, Turn, meet, resolved, shared_group, turn
 from .channel import LAST, Channel, ChannelClosed
 from .failures import FailureReport, interruption, original
 
@@ -30,17 +30,17 @@ class LockStep:
     #: For messages, such as "saving '/a/b'".
     what: str
     #: None for the world.
-    group: Any = None
+    group: Group = None
     #: Smaller groups on which the call also makes collectives.
-    subgroups: Iterable[Any] = ()
+    subgroups: Iterable[dist.ProcessGroup] = ()
     retry: bool = False
     #: Puts this rank back as it was. Runs after every failed attempt.
     rollback: Callable[[], object] | None = None
-    #: Run in turn once all ranks have rolled back, unless contact is lost. Each waits for the one
-    #: before it on all ranks, and is given what that returned on the first rank that gave any.
-    clean_ups: Sequence[Callable[[Any], object]] = ()
+    #: Lists steps to take once all ranks have rolled back, unless contact is lost. Each waits for
+    #: the one before it on all ranks, and is given what that has returned on any of them.
+    clean_ups: Callable[[], Sequence[Callable[[Any], object]]] | None = None
     #: Classes that every error of this call has, besides CheckpointError and stock's.
-    error: Sequence[type] = ()
+    errors: Sequence[type] = ()
     #: For the record of a retry.
     path: object = ""
     #: Seconds for the ranks to arrive, if less than they get for everything else.
@@ -48,7 +48,7 @@ class LockStep:
     #: The first rank returns only once all others know that the call has succeeded.
     leader_last: bool = False
     #: A save, a load or a poll. The ranks begin by proving that they are all in this one.
-    call: NumberedCall | Poll | None = None
+    ticket: Ticket | Poll | None = None
     #: The attempt that this rank may be leaving while its peers still wait in it.
     _unfinished: Attempt | None = field(default=None, init=False)
 
@@ -56,18 +56,18 @@ class LockStep:
     def run(self, body: Callable[[Attempt], T]) -> T:
         group = resolved(self.group)
         with ExitStack() as stack:
-            if isinstance(self.call, NumberedCall):
-                place = self.call.turn
-                place.wait(self.what, self.error, self.timeout)
+            if isinstance(self.ticket, Ticket):
+                place = self.ticket.turn
+                place.wait(self.what, self.errors, self.timeout)
             else:
                 place = stack.enter_context(
-                    turn(shared_group(self.group), self.what, self.error, self.timeout)
+                    turn(shared_group(self.group), self.what, self.errors, self.timeout)
                 )
             with Finally(self._hang_up_if_unfinished):
                 return self._run(ALONE if group is None else group, place, body)
 
-    def _run(self, group: Any, place: Turn, body: Callable[[Attempt], T]) -> T:
-        is_outermost = may_reconnect = current() is None
+    def _run(self, group: Group, place: Turn, body: Callable[[Attempt], T]) -> T:
+        is_outermost = may_reconnect = current_attempt() is None
         number = 0
         while True:
             attempt, began, name = None, time.monotonic(), self._name
@@ -100,8 +100,8 @@ class LockStep:
                     # This rank may have missed that call, and joined it in place of its next.
                     if (
                         self.retry
-                        and isinstance(self.call, NumberedCall)
-                        and self.call.is_from_other_lines
+                        and isinstance(self.ticket, Ticket)
+                        and self.ticket.is_from_other_lines
                     ):
                         self._hang_up(error)
                         continue
@@ -119,16 +119,16 @@ class LockStep:
 
     @property
     def _name(self) -> str:
-        return f"{self.what} {self.call.name}" if self.call else self.what
+        return f"{self.what} {self.ticket.name}" if self.ticket else self.what
 
-    def _root(self, group: Any) -> Channel:
+    def _root(self, group: Group) -> Channel:
         if group is ALONE:
             return connect.alone()
-        outer = current()
+        outer = current_attempt()
         # Within another call, a closed channel must fail that call too, not be opened anew.
         if outer and group in outer.channels:
             return outer.channels[group]
-        awaited = self.call.note if self.call else ""
+        awaited = self.ticket.note if self.ticket else ""
         root = connect.channel_of(group, self.timeout, self._name, awaited)
         deadlines.set_timeout(root.later_timeout or root.timeout)
         return root
@@ -140,8 +140,8 @@ class LockStep:
         stack.enter_context(attempt.entered())
         stack.enter_context(redirected(attempt))
         stack.enter_context(root.monitor.watching(root.timeout))
-        if self.call:
-            meet(attempt, self.call)
+        if self.ticket:
+            meet(attempt, self.ticket)
         root.awaited, place.awaits_peers = "", False
         # Numbered, so that a subgroup cannot take this call for one that it has interrupted.
         call = attempt.round("subgroups", root.rounds) if self.subgroups else None
@@ -158,8 +158,8 @@ class LockStep:
     def _settle(self) -> None:
         """Note that all ranks have ended the call together."""
         self._unfinished = None
-        if self.call:
-            self.call.is_settled = True
+        if self.ticket:
+            self.ticket.is_settled = True
 
     def _recover(self, attempt: Attempt, report: FailureReport) -> None:
         self._run_quietly(self.rollback)
@@ -169,7 +169,7 @@ class LockStep:
             raise Aborted
         if self.clean_ups:
             result, _ = attempt.root.exchange("rolled back")
-            for step in self.clean_ups:
+            for step in self.clean_ups():
                 own = self._run_quietly(functools.partial(step, result))
                 result, _ = attempt.root.exchange("cleaned up", own)
 
@@ -200,7 +200,7 @@ class LockStep:
         cause = own and original(own)
         also = f"; this rank had failed with {cause!r}" if own else ""
         # What a collective raises on stock when a peer is gone.
-        stock: list[Any] = [*filter(None, [cause]), dist.DistBackendError, *self.error]
+        stock: list[Any] = [*filter(None, [cause]), dist.DistBackendError, *self.errors]
         raise combine(f"{self.what} failed: {error}{also}", (), stock) from cause
 
     def _retry_or_raise(self, attempt: Attempt, report: FailureReport) -> None:
@@ -217,7 +217,7 @@ class LockStep:
             relayed = own is None or hasattr(own, "failures")
             cause = report.failures[0].rebuild() if relayed and culprits else own and original(own)
             seen: list[Any] = [original(own)] if own else []
-            stock = [*seen, *report.as_on_stock(), *self.error]
+            stock = [*seen, *report.as_on_stock(), *self.errors]
             raise combine(f"{self.what} failed{tries}: {report}", culprits, stock) from cause
         pause = config.pause(attempt.number)
         if root.index == 0 or root.rank in culprits:

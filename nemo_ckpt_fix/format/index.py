@@ -79,6 +79,11 @@ def _mapping(mapping: Any) -> Any:
     return mapping.entries or {} if isinstance(mapping, pickles.Stub) else mapping
 
 
+def is_one_pickle(data: bytes) -> bool:
+    """Say whether an index is a pickle from end to end. Only that is known to ignore a seal."""
+    return data.startswith(pickle.PROTO) and data.endswith(pickle.STOP)
+
+
 def holds_common_state(stream: IO[bytes]) -> bool:
     """Whether an index is known to have COMMON_KEY. Nothing is unpickled."""
     with suppress(Damage, Unknown):

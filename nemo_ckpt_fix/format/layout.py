@@ -30,6 +30,23 @@ _INDEX_OF_A_RANK = re.compile(r"__\d+" + re.escape(INDEX))
 _STAGE = re.compile(re.escape(STAGE_PREFIX) + "[0-9a-f]{16}")
 
 
+class Format(NamedTuple):
+    """What a save and a load have to know about a kind of checkpoint."""
+
+    #: The ranks write one directory, with an index. If not, each rank's files stand by themselves.
+    has_index: bool
+    #: The marker, and not the index, says that it is complete. Other small files go with it.
+    has_marker: bool
+
+
+#: torch.distributed.checkpoint's own, which Megatron calls torch_dcp or fsdp_dtensor.
+TORCH = Format(has_index=True, has_marker=False)
+#: Megatron's torch_dist.
+MEGATRON = Format(has_index=True, has_marker=True)
+#: nvidia-resiliency-ext's local checkpoints.
+LOCAL = Format(has_index=False, has_marker=False)
+
+
 class DataName(NamedTuple):
     """The parts of a data file's name, PREFIX__RANK_TAGNUMBER.distcp."""
 

@@ -21,7 +21,6 @@ names them. docs/architecture.md gives the steps. They rest on five rules:
 
 import errno
 import functools
-import pickle
 import re
 import time
 from collections.abc import Callable, Collection, Iterable
@@ -32,6 +31,7 @@ from typing import NamedTuple
 from ..errors import Damage, Retryable, Unknown, combine
 from ..format import journal as journals
 from ..format import layout, seal
+from ..format.index import is_one_pickle
 from ..format.journal import Identity, Journal
 from ..format.layout import INDEX, MANIFEST, MARKER, DataName, Refused
 from ..format.seal import Checksum
@@ -432,7 +432,7 @@ class Commit:
         plain = {found.decode() for found in re.findall(rb"__\d+_\d+\.distcp", data)}
         prefixed = (name for name in names if (parts := layout.data_name(name)) and parts.prefix)
         found = plain | {name for name in prefixed if name.encode() in data}
-        return found, data.startswith(pickle.PROTO) and data.endswith(pickle.STOP)
+        return found, is_one_pickle(data)
 
     def draft(self, name: str, write: Callable[[str], object]) -> bytes:
         """Have upstream write a small file in the folder that it is given, and return that."""

@@ -2,7 +2,6 @@
 
 import errno
 import io
-import itertools
 import mmap
 import os
 import posixpath
@@ -16,7 +15,7 @@ from typing import IO, ClassVar, NamedTuple, TypeVar
 
 from .. import log, settings
 from ..deadlines import STORAGE
-from ..errors import is_transient_io_error
+from ..errors import TRANSIENT_ERRNOS
 from ..format import layout
 from ..format.records import crc32
 
@@ -260,25 +259,24 @@ def name_file(error: BaseException, path: object) -> BaseException:
     return error
 
 
-def should_retry(error: BaseException, retry: int, action: str) -> bool:
-    """Decide whether to try again. If so, say so and wait first."""
-    config = settings.current()
-    if not is_transient_io_error(error) or retry >= config.retries:
-        return False
-    log.logger.warning(
-        "rank %d: %s; %s, retry %d of %d", log.rank(), error, action, retry + 1, config.retries
-    )
-    log.emit("retry", getattr(error, "filename", None) or "", error=str(error), retry=retry + 1)
-    time.sleep(config.pause(retry))
-    return True
+def is_transient(error: BaseException) -> bool:
+    """Say whether storage may recover from an error."""
+    return isinstance(error, OSError) and error.errno in TRANSIENT_ERRNOS
 
 
-def with_retries(operation: Callable[[], T], path: object) -> T:
-    for retry in itertools.count():
+def with_retries(operation: Callable[[], T], path: object, action: str = "doing it again") -> T:
+    """Run an operation on that file or folder, and again after each error that may pass."""
+    config, retry = settings.current(), 0
+    while True:
         try:
             STORAGE.note()
             return operation()
         except OSError as error:
-            if not should_retry(name_file(error, path), retry, "doing it again"):
+            if not is_transient(name_file(error, path)) or retry >= config.retries:
                 raise
-    raise AssertionError("unreachable")
+            retry += 1
+            log.logger.warning(
+                "rank %d: %s; %s, retry %d of %d", log.rank(), error, action, retry, config.retries
+            )
+            log.emit("retry", error.filename or "", error=str(error), retry=retry)
+        time.sleep(config.pause(retry - 1))

@@ -8,12 +8,11 @@ from typing import Any
 import torch
 
 from ..deadlines import Progress
-from ..errors import is_transient_io_error
 from ..format import records
 from ..format.records import join_crcs
 from ..format.seal import SealedFile
 from ..storage.commit import DataFiles
-from ..storage.paths import Buffer, Sink, StoragePath, name_file, should_retry
+from ..storage.paths import Buffer, Sink, StoragePath, is_transient, name_file, with_retries
 from . import buffers
 from .buffers import POOL, Pipeline, Slab
 from .drain import Drain
@@ -194,20 +193,27 @@ class WriteJob(Job):
 
     def _write(self) -> Written:
         self._wait_for_drain()
-        whole: list[DataFile] = []
-        names, rewrites = list(self._files), 0
-        for retry in itertools.count():
-            self._write_files(names)
-            failed = [file for file in self._open if file.error]
-            whole += [file for file in self._open if not file.error]
-            if not failed or self._stopped:
-                break
-            self._start_again(failed, retry)
-            names, rewrites = [file.path.name for file in failed], rewrites + len(failed)
-        if whole and not self._stopped:
+        written: dict[StoragePath, DataFile] = {}
+        rewrites = 0
+
+        def write_the_rest() -> None:
+            nonlocal rewrites
+            for file in self._open:
+                if file.error:
+                    self._delete(file)  # What a failed write has left cannot be trusted.
+                    rewrites += 1
+            self._write_files([name for name in self._files if (self.folder / name) not in written])
+            written.update({file.path: file for file in self._open if not file.error})
+            for file in self._open:
+                if file.error and not self._stopped:
+                    raise file.error
+
+        with_retries(write_the_rest, self.folder, "writing the file again")
+        files = list(written.values())
+        if files and not self._stopped:
             self.folder.sync()  # Its disk may be this host's own, which no other rank can sync.
-        locations = [location for file in whole for location in file.locations]
-        return Written([file.sealed() for file in whole], locations, rewrites)
+        locations = [location for file in files for location in file.locations]
+        return Written([file.sealed() for file in files], locations, rewrites)
 
     def _write_files(self, names: list[str]) -> None:
         overlaps = self._snapshot is None and buffers.ring_size() > 2 * len(self._files)
@@ -256,22 +262,16 @@ class WriteJob(Job):
         except BaseException as error:
             self.progress.note()
             file.fail(error)
-            if not is_transient_io_error(error):
+            if not is_transient(error):
                 self._stop(error)
         finally:
             if slab:
                 pipeline.release(slab)
 
-    def _start_again(self, failed: list[DataFile], retry: int) -> None:
-        """Delete these files, or raise: what a failed write has left cannot be trusted."""
-        error = failed[0].error
-        assert error is not None
-        if not should_retry(error, retry, "writing the file again"):
-            raise error
-        for file in failed:
-            if not file.sink or self._stopped:
-                continue
-            if self._data_files:
-                self._data_files.delete_one(file.path.name)
-            else:
-                file.path.delete()
+    def _delete(self, file: DataFile) -> None:
+        if not file.sink or self._stopped:
+            return
+        if self._data_files:
+            self._data_files.delete_one(file.path.name)
+        else:
+            file.path.delete()

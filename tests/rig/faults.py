@@ -12,7 +12,7 @@ import time
 
 import torch.distributed as dist
 
-from nemo_ckpt_fix.distributed.attempt import Attempt, current
+from nemo_ckpt_fix.distributed.attempt import Attempt, current_attempt
 from rig import in_rank
 
 _AUDITED = {
@@ -68,7 +68,7 @@ def on_collectives(handler):
 
     def before_collective(name, call):
         def hooked(*args, **kwargs):
-            if current() is None:
+            if current_attempt() is None:
                 handler("round", name)
             return call(*args, **kwargs)
 

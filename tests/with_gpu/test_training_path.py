@@ -11,7 +11,7 @@ import torch.distributed as dist
 import nemo_ckpt_fix
 from nemo_ckpt_fix.demo.ranks import Ranks
 from nemo_ckpt_fix.distributed.lockstep import LockStep
-from nemo_ckpt_fix.fixes.megatron.proxies import HostFlags
+from nemo_ckpt_fix.fixes.dcp.async_saves import HostFlags
 from nemo_ckpt_fix.transfer import buffers
 from rig import command, in_rank, launch, mcore, run, values, verify
 from rig.mcore import LARGE, state

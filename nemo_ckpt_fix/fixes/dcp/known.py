@@ -6,6 +6,7 @@ are all on these lists. Whatever we have not thought of is thus left to stock.
 
 import inspect
 import sys
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Any
 
@@ -14,12 +15,12 @@ import wrapt
 from torch.distributed.checkpoint import FileSystemWriter, filesystem
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from ...checkpoint.transaction import writing_to
+from ...distributed.calls import ALONE, Group
 from ...log import warn_once
 from ...patching import gates
 from ...patching.wrappers import Call, changed, innermost, is_changed
 from ...storage.paths import StoragePath, locate
-from .. import catalog
+from .. import catalog, context
 
 CACHING_READERS = (
     "megatron.core.dist_checkpointing.strategies.cached_metadata_filesystem_reader",
@@ -62,7 +63,7 @@ def owner_of(call: Call, *, is_async_plan: bool = False) -> Owner:
     given = call.arguments
     storage = given["storage_writer" if "storage_writer" in given else "storage_reader"]
     is_megatrons = type(given["planner"]).__module__.startswith("megatron.core.dist_checkpointing.")
-    if is_megatrons or (writes_records(storage) and writing_to(folder_of(storage))):
+    if is_megatrons or (writes_records(storage) and context.save_to(folder_of(storage))):
         return Owner.MEGATRON
     if is_async_plan:
         is_known = writes_records(storage)
@@ -71,6 +72,16 @@ def owner_of(call: Call, *, is_async_plan: bool = False) -> Owner:
     has_known_backend = given.get("no_dist") or _has_known_backend(given["process_group"])
     is_ours = is_known and has_known_backend and catalog.DCP in catalog.ENGINE.chosen
     return Owner.US if is_ours else Owner.STOCK
+
+
+def group_of(arguments: Mapping[str, Any]) -> Group:
+    """Return the ranks that make a save or a load together, given its arguments."""
+    return ALONE if arguments.get("no_dist") else arguments.get("process_group")
+
+
+def need_registry_of_groups() -> None:
+    """Check, for a gate, that we can find a process group's store and backend."""
+    gates.need(dir(dist.distributed_c10d._world), "pg_map", "torch's registry of groups")
 
 
 def writes_records(writer: Any) -> bool:
@@ -185,7 +196,7 @@ def has_changed(storage: Any) -> bool:
     return bool(changes or writer_changes(storage))
 
 
-def has_stocks_values(planner: Any) -> bool:
+def is_stock_planner(planner: Any) -> bool:
     """Say whether only upstream's code runs when a planner is asked for data, or is given some.
 
     Any other may depend on the thread and the order, or hand out one buffer again and again.

@@ -4,109 +4,148 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException, FileSystemReader, StorageReader
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from ... import log
 from ...checkpoint import left_to_stock
-from ...checkpoint.load import Load, current
+from ...checkpoint.load import Load
 from ...checkpoint.reader import NotingProgress, reading_ranges
 from ...deadlines import STORAGE
 from ...distributed.attempt import Attempt
-from ...distributed.calls import ALONE, NumberedCall, numbered, shared_group
+from ...distributed.calls import ALONE, Group, Ticket, numbered, shared_group
 from ...errors import DamagedCheckpointError, combine
+from ...format import layout
+from ...format.layout import Format
 from ...patching import gates
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call, wrap
-from ...storage.paths import locate
+from ...storage.paths import StoragePath, locate
 from ...undo import Finally, collector_running, overriding
-from .. import catalog
+from .. import catalog, context
 from . import known
 from .clauses import as_torch_raises, noting_unwrapped
 from .known import Owner, folder_of, plan_and_planner
 
 T = TypeVar("T")
 
-#: The version of the checkpoint that was read last.
-_index_of: object = None
+#: By temporary folder, the archive that was unpacked there. Messages name the archive.
+unpacked: dict[str, str] = {}
+#: The version of the checkpoint that was read last, whose index upstream may have in its cache.
+_cached_version: object = None
 
 
-def _reader_gate(module: ModuleType) -> None:
+def _reader_gate(_: ModuleType) -> None:
     gates.need_parameters(StorageReader.read_data, "plan planner")
-    words = gates.words(FileSystemReader.set_up_storage_reader)
-    gates.need(words, "storage_data", FileSystemReader.__name__)
+    gates.need_words(FileSystemReader.set_up_storage_reader, "storage_data")
 
 
 def _gate(module: ModuleType) -> None:
     _reader_gate(module)
-    wanted = "state_dict storage_reader process_group no_dist planner"
-    gates.need_parameters(module.state_dict_loader._load_state_dict, wanted)
-    gates.need(dir(dist.distributed_c10d._world), "pg_map", "torch's registry of groups")
+    known.need_registry_of_groups()
 
 
-LOADING, IN_MEGATRON = Patch(_gate), Patch(_reader_gate)
+LOADING = Patch(_gate)
+IN_MEGATRON = Patch(_reader_gate)
 
 
-@wraps("state_dict_loader._load_state_dict", LOADING)
+def new_load(path: object, folder: StoragePath, format: Format, **options: Any) -> Load:
+    """Describe a load that this thread is about to make."""
+    for temporary, archive in unpacked.items():
+        if Path(folder.path).is_relative_to(temporary):
+            path = archive + folder.path.removeprefix(temporary)
+    return Load(
+        path, folder, format, is_resume=context.get().resume is not None,
+        leaves_notes=catalog.RESUME in catalog.ENGINE.chosen, **options,
+    )  # fmt: skip
+
+
+def run_load(
+    load: Load, read: Callable[[Load, Attempt | None], T], group: Group = ALONE, **options: Any
+) -> T:
+    """Run a load, unless this thread is within a load of the same checkpoint already.
+
+    `read` is given whichever load it is a part of, and the attempt if that load is the new one.
+    """
+
+    def read_within(attempt: Attempt) -> T:
+        with context.within(load=load):
+            return read(load, attempt)
+
+    outer = context.get()
+    if outer.load and outer.load.folder == load.folder:
+        return read(outer.load, None)
+    if group is ALONE and outer.are_all_ranks_loading:
+        group = None
+    try:
+        return load.run(read_within, group, **options)
+    finally:
+        if outer.resume:
+            outer.resume.note_touched("filled", load.touched)
+
+
+@wraps(
+    "state_dict_loader._load_state_dict", LOADING,
+    parameters="state_dict storage_reader process_group no_dist planner",
+)  # fmt: skip
 def load_state_dict(call: Call) -> object:
-    upstream = call.run
+    """Take the load over, or leave it to Megatron's adapter or to stock."""
     owner = known.owner_of(call)
     if owner is Owner.MEGATRON:
-        return upstream()
+        return call.run()
     with as_torch_raises():
-        if owner is Owner.US:
-            return _take_over(call.arguments, upstream)
-        return _leave_to_stock(call.arguments, upstream)
+        return _take_over(call) if owner is Owner.US else _leave_to_stock(call)
 
 
-def _take_over(given: dict[str, Any], upstream: Callable[[], T]) -> T:
+def _take_over(call: Call) -> object:
+    given = call.arguments
     reader, state = given["storage_reader"], given["state_dict"]
     folder, before = folder_of(reader), dict(state)
 
-    def once(attempt: Attempt | None) -> T:
+    def read(load: Load, attempt: Attempt | None) -> object:
         if attempt and attempt.number:  # Some planners fill an empty dict, and insist on one.
             state.clear()
             state.update(before)
-        check_index()
+        check_index(load)
         with reading_ranges(reader, folder), noting_unwrapped():
-            return upstream()
+            return call.run()
 
-    load = Load(folder, folder, leaves_notes=catalog.RESUME in catalog.ENGINE.chosen)
     # A load that fails before it reads would leave ours there, and the reader no longer known.
     with Finally(lambda: vars(reader).pop("read_data", None)):
-        return load.run(once, ALONE if given["no_dist"] else given["process_group"])
+        return run_load(new_load(folder, folder, layout.TORCH), read, known.group_of(given))
 
 
-def _leave_to_stock(given: dict[str, Any], upstream: Callable[[], T]) -> T:
+def _leave_to_stock(call: Call) -> object:
     """Run a load as it is, after the job's earlier saves, and check what it has read."""
+    given = call.arguments
     reader = given["storage_reader"]
     path = getattr(reader, "__dict__", {}).get("path")
 
-    def wait_for_saves(call: NumberedCall) -> None:
-        call.turn.stock_group = None if given["no_dist"] else shared_group(given["process_group"])
-        call.turn.wait(f"loading {str(path)!r}")
+    def wait_for_saves(ticket: Ticket) -> None:
+        ticket.turn.stock_group = shared_group(known.group_of(given))
+        ticket.turn.wait(f"loading {str(path)!r}")
 
     numbered(ALONE, lambda: (path, None), wait_for_saves)
     is_on_a_disk = isinstance(reader, FileSystemReader) and type(reader.fs) is FileSystem
-    if not is_on_a_disk or current():
-        return upstream()
+    if not is_on_a_disk or context.get().load:
+        return call.run()
     read_data, reads_as_stock = reader.read_data, not known.has_changed(reader)
 
-    def read_and_check(call: Call) -> object:
-        done = call.run()
+    def read_and_check(reading: Call) -> object:
+        done = reading.run()
         done.wait()
-        plan, _ = plan_and_planner(call)
+        plan, _ = plan_and_planner(reading)
         folder = locate(reader.path)
         left_to_stock.check_what_was_read(reader, folder, plan, reads_as_stock=reads_as_stock)
         return done
 
     try:
         with overriding(reader, read_data=wrap(read_data, read_and_check)):
-            return upstream()
+            return call.run()
     except CheckpointException as error:  # torch has brought it to every rank.
         for cause, _ in error.failures.values():
             if isinstance(cause, DamagedCheckpointError):
@@ -114,17 +153,15 @@ def _leave_to_stock(given: dict[str, Any], upstream: Callable[[], T]) -> T:
         raise
 
 
-def check_index() -> None:
-    """Check the current load's index before upstream unpickles it, or takes it from a cache."""
-    global _index_of
-    load = current()
-    assert load is not None
+def check_index(load: Load) -> None:
+    """Check a load's index before upstream unpickles it, or takes it from a cache."""
+    global _cached_version
     # Upstream caches an index by its path alone, for the life of the process.
-    if load.version is None or load.version != _index_of:
+    if load.version is None or load.version != _cached_version:
         for name in known.CACHING_READERS:
             reader = getattr(sys.modules.get(name), "CachedMetadataFileSystemReader", None)
             getattr(reader, "clear_metadata_cache", lambda: None)()
-        _index_of = load.version
+        _cached_version = load.version
     if load.is_checked:
         load.reader(load.folder)
 
@@ -134,23 +171,25 @@ def check_index() -> None:
 def set_up_storage_reader(call: Call) -> object:
     """Get ahead of whichever read_data it has: another tool's may never call torch's."""
     reader = call.instance
-    if current() and not isinstance(inspect.getattr_static(reader, "read_data"), _ReadData):
+    if context.get().load and not isinstance(
+        inspect.getattr_static(reader, "read_data"), _ReadData
+    ):
         own = vars(reader).get("read_data")
         reader.read_data = _ReadData(_read_data, reader, own)
     return call.run()
 
 
-class _ReadData(functools.partial[Any]):
-    """Of a class of its own, so that a reader that is set up twice is not wrapped twice."""
+class _ReadData(functools.partial[object]):
+    """Our read_data, which has this class so that a reader is never wrapped twice."""
 
 
-def _read_data(reader: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
+def _read_data(reader: Any, own: object, *args: object, **kwargs: object) -> object:
     """Take the place of a reader's read_data for one call. `own` was on the object before."""
     del reader.read_data
     if own is not None:
         reader.read_data = own
     call = Call(reader.read_data, reader, args, kwargs)
-    if (load := current()) is None:
+    if (load := context.get().load) is None:
         return call.run()
     plan, planner = plan_and_planner(call)
     changes, folder = known.reader_changes(reader), folder_of(reader)
@@ -161,7 +200,7 @@ def _read_data(reader: Any, own: Any, *args: Any, **kwargs: Any) -> Any:
                 type(reader).__qualname__, ", ".join(changes) or "arguments",
             )  # fmt: skip
         load.reader(folder).check(reader, plan.items)
-    elif load.is_checked and not (load.has_marker or known.has_stocks_values(planner)):
+    elif load.is_checked and not (load.format.has_marker or known.is_stock_planner(planner)):
         load.reader(folder).check(reader, plan.items)  # And torch calls the planner.
     elif load.is_checked:
         plan = load.reader(folder).read(reader, plan, planner)

@@ -4,7 +4,6 @@ import atexit
 import multiprocessing.util
 import os
 import weakref
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,40 +11,69 @@ import torch.distributed as dist
 
 from ... import deadlines, settings, sigterm
 from ...distributed import calls
-from ...distributed.attempt import current
+from ...distributed.attempt import current_attempt
 from ...log import logger, rank
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call
 from ...transfer import buffers
 from ...transfer.job import ACTIVE
-from ...undo import interruptible, setting
-from .. import catalog
+from ...undo import interruptible
+from .. import catalog, context
 
 #: How long the other ranks get to arrive. After that it takes as long as the writing goes on.
 _ARRIVAL_TIMEOUT = 20.0
 _STALL_TIMEOUT = 60.0
 
-_queues: "weakref.WeakSet[Any]" = weakref.WeakSet()
-#: A queue that closes itself when it is dropped needs no help to be remembered.
-_kept: list[Any] = []
-_watching_in = 0
-_gpu: int | None = None
-_timeout: ContextVar[float | None] = ContextVar("timeout", default=None)
-timeout = _timeout.get
+TORCH = Patch()
+BRIDGE = Patch()
 
 
-TORCH, BRIDGE = Patch(), Patch()
+class _Watch:
+    """What one process has to finish before it leaves. A forked child needs a new one."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.queues: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: The busy queues that would not close themselves if the job dropped them.
+        self.kept_alive: list[object] = []
+        self.gpu: int | None = None
+        self.handles_sigterm = False
+
+    def finish_on_a_thread(self) -> None:
+        if self.gpu is not None:
+            torch.cuda.set_device(self.gpu)
+        finish()
 
 
-def register() -> None:
+_watch: _Watch | None = None
+
+
+def register() -> _Watch:
     """See to it that this process does not exit in the middle of its writing."""
-    global _watching_in
-    if _watching_in != os.getpid():
-        _watching_in = os.getpid()
-        _queues.clear()
+    global _watch
+    if _watch is None or _watch.pid != os.getpid():
+        _watch = _Watch()
         atexit.register(_at_exit)
         # A child of multiprocessing ends without running atexit's handlers.
         multiprocessing.util.Finalize(None, _at_exit, exitpriority=100)
+    return _watch
+
+
+def watch(queue: object = None) -> None:
+    """Note that a save is being scheduled on a queue, or else on a thread of torch's."""
+    own = register()
+    if not catalog.ENGINE.is_applied(catalog.EXIT):
+        return
+    own.gpu = buffers.current_gpu()
+    if queue is not None:
+        own.queues.add(queue)
+        busy = [each for each in own.queues if each.async_calls or each is queue]
+        own.kept_alive = [each for each in busy if not hasattr(each, "__del__")]
+    if (seconds := settings.current().sigterm) and not own.handles_sigterm:
+        own.handles_sigterm = True
+        sigterm.before(
+            own.finish_on_a_thread, seconds, lambda: not (current_attempt() or calls.is_in_line())
+        )
 
 
 def _at_exit() -> None:
@@ -57,42 +85,26 @@ def _at_exit() -> None:
         job.finish(min(deadlines.timeout(), _STALL_TIMEOUT))
 
 
-def watch(queue: Any = None) -> None:
-    """Note that a save is being scheduled on a queue, or else on a thread of torch's."""
-    global _gpu
-    register()
-    if not catalog.ENGINE.is_applied("finish_at_exit"):
-        return
-    _gpu = buffers.current_gpu()
-    if queue is not None:
-        _queues.add(queue)
-        busy = [each for each in _queues if each.async_calls or each is queue]
-        _kept[:] = [each for each in busy if not hasattr(each, "__del__")]
-    if seconds := settings.current().sigterm:
-        sigterm.before(
-            _finish_on_a_thread, seconds, may_wait=lambda: not (current() or calls.is_held())
-        )
-
-
 def _wait_for_threads(group: dist.ProcessGroup | None) -> None:
     """Wait for the saves of torch's async_save: those on one group, or else all."""
-    if not calls.is_held() and not calls.wait_for_background(group, _ARRIVAL_TIMEOUT):
+    if not calls.is_in_line() and not calls.wait_for_background(group, _ARRIVAL_TIMEOUT):
         logger.error("rank %d: gave up waiting for async_save, which stands still", rank())
 
 
 @interruptible
 def finish() -> None:
-    """Commit the saves in flight. Never raises: the job's exit code is its own."""
+    """Commit the saves in flight. This never raises: the job's exit code is its own."""
     _wait_for_threads(None)
-    busy = [queue for queue in _queues if queue.async_calls]
-    if not busy or _watching_in != os.getpid() or not dist.is_initialized() or current():
+    queues = _watch.queues if _watch and _watch.pid == os.getpid() else ()
+    busy = [queue for queue in queues if queue.async_calls]
+    if not busy or not dist.is_initialized() or current_attempt():
         return
     if rank() == 0:
         logger.info("the job is ending with a save in flight; finishing it")
     try:
         # In the order of their saves, which is the same on all ranks.
-        for queue in sorted(busy, key=lambda each: _scheduled(each.async_calls)):
-            with setting(_timeout, _ARRIVAL_TIMEOUT):
+        for queue in sorted(busy, key=_time_of_oldest_save):
+            with context.within(arrival_timeout=_ARRIVAL_TIMEOUT):
                 queue.maybe_finalize_async_calls(blocking=True)
     except Exception as error:
         logger.error("rank %d: gave up on the saves in flight: %s", rank(), error)
@@ -100,8 +112,9 @@ def finish() -> None:
             _abandon(queue)
 
 
-def _scheduled(calls: Any) -> float:
-    return float(min((getattr(call.async_caller, "since", 0) for call in list(calls)), default=0))
+def _time_of_oldest_save(queue: Any) -> float:
+    times = (getattr(each.async_caller, "since", 0.0) for each in list(queue.async_calls))
+    return float(min(times, default=0))
 
 
 def _abandon(queue: Any) -> None:
@@ -111,14 +124,9 @@ def _abandon(queue: Any) -> None:
             calls.give_up_async_save(job.save_id)
 
 
-def _finish_on_a_thread() -> None:
-    if _gpu is not None:
-        torch.cuda.set_device(_gpu)
-    finish()
-
-
 @wraps("state_dict_saver.dist.destroy_process_group", TORCH)
 def destroy_process_group(call: Call) -> object:
+    """End the saves that need a group before it is destroyed."""
     group = call.argument(0, "group")
     if group is None or group is dist.group.WORLD:
         finish()

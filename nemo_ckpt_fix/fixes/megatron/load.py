@@ -1,17 +1,19 @@
 """dist_checkpointing.load() and its siblings: one checkpoint, in lock-step, over the host."""
 
+import copy
 import functools
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
 from ... import log
-from ...checkpoint import resume
-from ...checkpoint.load import Load, current
+from ...checkpoint.load import Load
 from ...distributed.attempt import Attempt
-from ...distributed.calls import ALONE
+from ...distributed.calls import ALONE, Group
 from ...errors import CheckpointError, combine
+from ...format import layout
 from ...format.layout import MARKER, Refused
 from ...patching import gates
 from ...patching.patch import Patch, wraps
@@ -19,9 +21,9 @@ from ...patching.wrappers import Call
 from ...storage.commit import recover
 from ...storage.paths import StoragePath
 from ...undo import collector_paused
-from .. import catalog
-from ..dcp.load import check_index
-from . import calls, plans
+from .. import catalog, context
+from ..dcp.load import check_index, new_load, run_load
+from . import common, plans
 
 _MAX_LOOKS = 100
 
@@ -56,7 +58,7 @@ def _refuse_an_absurd_marker(folder: StoragePath) -> None:
     try:
         (folder / MARKER).source()
     except Refused as refusal:
-        raise combine(str(refusal), (), calls.own_errors()) from None
+        raise combine(str(refusal), (), common.own_errors()) from None
     except OSError:
         return  # Upstream has its own words for that.
 
@@ -66,19 +68,19 @@ def maybe_load_config(call: Call) -> object:
     """Finish a commit that has taken the marker away. Every way of opening a checkpoint asks."""
     path = call.first_argument
     if path:
-        _refuse_an_absurd_marker(calls.folder_of(path))
+        _refuse_an_absurd_marker(common.folder_of(path))
     for _ in range(_MAX_LOOKS):
         # A commit may also take it away between upstream's look for it and its open().
         with suppress(FileNotFoundError):
             if (config := call.run()) is not None:
                 return config
         try:
-            if not (path and recover(calls.folder_of(path), defer=log.rank() != 0)):
+            if not (path and recover(common.folder_of(path), defer=log.rank() != 0)):
                 return None
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
         except CheckpointError as error:
-            raise combine(str(error), (), calls.own_errors()) from error.__cause__
+            raise combine(str(error), (), common.own_errors()) from error.__cause__
     return call.run()
 
 
@@ -88,16 +90,15 @@ def maybe_load_config(call: Call) -> object:
 def read(call: Call) -> object:
     """Wrap the functions that read a part of a checkpoint, and need no other rank."""
 
-    def once(_: Attempt | None) -> Any:
+    def read_part(load: Load, _: Attempt | None) -> object:
         is_common_state = call.function.__name__ == "load_common_state_dict"
         if is_common_state:
-            _check_common_state()
+            _check_common_state(load)
         if not is_common_state or _traits().has_common_state_in_index:
-            check_index()
+            check_index(load)
         return call.run()
 
-    path = call.arguments.get("checkpoint_dir")
-    return _load_of(path).run(once, is_whole=False)
+    return run_load(_new_load(call.arguments.get("checkpoint_dir")), read_part, is_partial=True)
 
 
 @wraps(
@@ -105,40 +106,70 @@ def read(call: Call) -> object:
 )
 @collector_paused()
 def load(call: Call) -> object:
+    """Load and check a checkpoint, in lock-step among the ranks that upstream would wait for."""
+    from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+
     given = call.arguments
     strategy, state = given["sharded_strategy"], given["sharded_state_dict"]
-    restore = calls.restorer(state)
+    restore = _restorer(state)
 
-    def once(attempt: Attempt | None) -> Any:
+    def read_all(own: Load, attempt: Attempt | None) -> object:
         restore()
         if attempt:
             attempt.shares_objects = True
             plans.forget_if_stale(strategy, state, attempt)
-        _check_common_state()
-        check_index()
+        _check_common_state(own)
+        check_index(own)
         return call.run()
 
-    if resuming := resume.current():
-        resuming.touched |= {("asked", key) for key in calls.tensor_keys(state)}
-    return _load_of(given["checkpoint_dir"]).run(
-        once,
+    if resume := context.get().resume:
+        kinds = ShardedTensor, ShardedTensorFactory
+        resume.note_touched("asked", (e.key for e in common.leaves(state) if isinstance(e, kinds)))
+    return run_load(
+        _new_load(given["checkpoint_dir"]),
+        read_all,
         _who_loads(given) if dist.is_initialized() else ALONE,
-        subgroups=calls.subgroups(strategy),
+        subgroups=common.subgroups(strategy),
         rollback=functools.partial(plans.forget, strategy),
     )
 
 
-def _load_of(path: object) -> Load:
-    return Load(
-        path, calls.folder_of(path), calls.own_errors(), has_marker=True,
+def _restorer(state: object) -> Callable[[], None]:
+    """Return a function that puts the containers and Sharded* objects back as they are now.
+
+    A load cannot work on a copy: its caller looks for the results in the objects that it gave.
+    """
+    from megatron.core.dist_checkpointing.mapping import ShardedBase
+
+    saved: list[tuple[Any, Any]] = []
+
+    def walk(node: object) -> None:
+        if isinstance(node, ShardedBase):
+            saved.append((vars(node), dict(vars(node))))
+        elif isinstance(node, dict | list):
+            saved.append((node, copy.copy(node)))
+            for value in node.values() if isinstance(node, dict) else node:
+                walk(value)
+
+    def restore() -> None:
+        for node, content in saved:
+            node.clear()
+            (node.update if isinstance(node, dict) else node.extend)(content)
+
+    walk(state)
+    return restore
+
+
+def _new_load(path: object) -> Load:
+    return new_load(
+        path, common.folder_of(path), layout.MEGATRON, errors=common.own_errors(),
         is_checked=catalog.ENGINE.is_applied(catalog.READER), error_hints=ERROR_HINTS,
-        leaves_notes=catalog.RESUME in catalog.ENGINE.chosen,
     )  # fmt: skip
 
 
-def _check_common_state() -> None:
-    if (load := current()) and load.is_checked:
-        load.check_common_state(may_be_in_index=_traits().has_common_state_in_index)
+def _check_common_state(own: Load) -> None:
+    if own.is_checked:
+        own.check_common_state(may_be_in_index=_traits().has_common_state_in_index)
 
 
 class _Traits(NamedTuple):
@@ -161,7 +192,7 @@ def _traits() -> _Traits:
     )
 
 
-def _who_loads(given: dict[str, Any]) -> Any:
+def _who_loads(given: dict[str, Any]) -> Group:
     """Return the group that upstream is certain to wait for. In doubt nobody, as on stock."""
     from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 
@@ -170,7 +201,7 @@ def _who_loads(given: dict[str, Any]) -> Any:
     strict = str(getattr(given.get("strict"), "value", given.get("strict")))
     if given.get("validate_access_integrity", True) or strict.endswith("_all"):
         return given.get("process_group")
-    *wrappers, base = calls.layers(given["sharded_strategy"]) or [None]
+    *wrappers, base = common.layers(given["sharded_strategy"]) or [None]
     if base is None:
         torch_dist = _backend(given) == "torch_dist"
     else:
@@ -179,7 +210,7 @@ def _who_loads(given: dict[str, Any]) -> Any:
         return None
     for wrapper in wrappers:
         if dist.get_world_size(group := getattr(wrapper, "parallelization_group", None)) > 1:
-            objects = "exchange_loaded_objects_gather_object" in gates.words(type(wrapper).load)
+            objects = "exchange_loaded_objects_gather_object" in gates.words(wrapper.load)
             return None if objects and not getattr(wrapper, "per_rank_object_load", 0) else group
     return ALONE
 

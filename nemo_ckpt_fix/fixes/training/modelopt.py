@@ -12,7 +12,8 @@ from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call
 from ...runs import frameworks, trackers
 from ...runs.frameworks import MODELOPT
-from ..megatron import calls
+from .. import context
+from ..megatron import common
 from . import resume as resuming
 
 MEGATRON_LM, BRIDGE = Patch(), Patch()
@@ -24,14 +25,14 @@ def get_sharded_load_dir(call: Call) -> object:
 
     run = call.first_argument
     own_runs = resuming.own_runs(checkpointing.load_checkpoint, {})
-    step = _checked_step(run, Resume(own_runs, calls.own_errors(), calls.folder_of))
+    step = _checked_step(run, Resume(own_runs, common.own_errors(), common.folder_of))
     return (Path(step), "") if step else call.run()
 
 
 @wraps("_get_modelopt_checkpoint_path", BRIDGE, optional=True)
 def get_modelopt_checkpoint_path(call: Call) -> object:
     run = call.first_argument
-    resume = Resume(resuming.being_set_up.get(), calls.own_errors(), calls.folder_of)
+    resume = Resume(context.get().own_runs, common.own_errors(), common.folder_of)
     return _checked_step(run, resume) or call.run()
 
 
@@ -39,7 +40,7 @@ def _checked_step(run: object, resume: Resume) -> str | None:
     """Return the step that a run with ModelOpt's state is to resume from. A collective, if so."""
     if not (dist.is_initialized() and resume.owns(str(run))):
         return None
-    folder = calls.folder_of(run).resolve()
+    folder = common.folder_of(run).resolve()
     found = trackers.read(folder)
     newest = frameworks.up_to(folder, trackers.pointer(found))[:1] if found else []
     if not any((step.path / MODELOPT).is_dir() for step in newest):

@@ -4,10 +4,10 @@ import glob
 import os
 import tempfile
 
-from ...checkpoint import load
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call
 from ...storage.local import LocalPath
+from ..dcp import load
 
 #: Or a draft that a kill has left would pass for a model.
 _SUFFIX = ".unfinished"

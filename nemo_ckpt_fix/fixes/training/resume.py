@@ -4,13 +4,12 @@ import os
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from ...checkpoint.resume import NO_STEP, Resume, current
+from ...checkpoint.resume import NO_STEP, Resume
 from ...errors import CheckpointError, combine
 from ...log import rank
 from ...patching.patch import Patch, wraps
@@ -19,11 +18,8 @@ from ...runs import trackers
 from ...runs.run import Run
 from ...runs.trackers import Pointer
 from ...storage.paths import StoragePath
-from ..megatron import calls
-
-#: The runs that the Bridge job which is setting itself up may resume from.
-being_set_up: ContextVar[Collection[StoragePath]] = ContextVar("being set up", default=())
-
+from .. import context
+from ..megatron import common
 
 # Whatever optional function a tree lacks, it then resumes as on stock.
 MEGATRON_LM, BRIDGE, BRIDGE_SETUP = Patch(), Patch(), Patch()
@@ -51,7 +47,7 @@ def own_runs(function: Any, given: dict[str, Any]) -> set[StoragePath]:
     """None, unless the job loads from where it saves, and nobody has named a step or a base."""
     config = configuration(function, given)
     save, load = (getattr(config, name, None) for name in ("save", "load"))
-    if not (save and load) or calls.folder_of(save).resolve() != calls.folder_of(load).resolve():
+    if not (save and load) or common.folder_of(save).resolve() != common.folder_of(load).resolve():
         return set()
     passed = (
         isinstance(given.get(name), int | str | Path) and given[name]
@@ -67,7 +63,7 @@ def own_runs(function: Any, given: dict[str, Any]) -> set[StoragePath]:
         return set()
     passing = getattr(config, "non_persistent_global_ckpt_dir", None)
     folders = save, passing or os.path.join(save, trackers.NON_PERSISTENT)
-    return {calls.folder_of(each).resolve() for each in folders}
+    return {common.folder_of(each).resolve() for each in folders}
 
 
 def _warn_if_no_tracker(runs: Collection[StoragePath]) -> None:
@@ -83,11 +79,8 @@ def setup(call: Call) -> object:
     """Wrap Bridge's set-up, which builds the model, and without a tracker never asks for a load."""
     runs = own_runs(call.function, call.arguments)
     _warn_if_no_tracker(runs)
-    token = being_set_up.set(runs)
-    try:
+    with context.within(own_runs=runs):
         return call.run()
-    finally:
-        being_set_up.reset(token)
 
 
 @wraps("load_checkpoint", MEGATRON_LM, BRIDGE)
@@ -96,31 +89,30 @@ def load_checkpoint(call: Call) -> object:
     given = call.arguments
     runs = own_runs(call.function, given)
     # With a group of its own, only some of the ranks may be here.
-    if not runs or current() or given.get("checkpoint_group") is not None:
+    if not runs or context.get().resume or given.get("checkpoint_group") is not None:
         return call.run()
     _warn_if_no_tracker(runs)
-    resume = Resume(runs, calls.own_errors(), calls.folder_of)
+    resume = Resume(runs, common.own_errors(), common.folder_of)
     # The arguments are read first, and the load that follows says what was skipped.
-    return resume.run(call.run, quietly="args" in given)
+    with context.within(resume=resume):
+        return resume.run(call.run, quietly="args" in given)
 
 
 @wraps("_load_base_checkpoint", MEGATRON_LM, BRIDGE, optional=True)
 def load_base_checkpoint(call: Call) -> object:
-    resume = current()
+    resume = context.get().resume
     if resume is None:
         return call.run()
-    resume.collective = True
     try:
-        result = call.run()
+        with context.within(are_all_ranks_loading=True):
+            result = call.run()
     except SystemExit:  # From --exit-on-missing-checkpoint.
         resume.refuse_to_start_afresh()
         raise
     except CheckpointError as error:
         if not isinstance(error, dist.DistBackendError | TimeoutError):
-            resume.shared_error = error
+            resume.note_shared_error(error)
         raise
-    finally:
-        resume.collective = False
     if result[0] is None:
         resume.refuse_to_start_afresh()
     return result
@@ -129,8 +121,8 @@ def load_base_checkpoint(call: Call) -> object:
 @wraps("_get_checkpoint_format", MEGATRON_LM, BRIDGE, optional=True)
 def get_checkpoint_format(call: Call) -> object:
     """Wrap the first look at the chosen step, which another job may be deleting."""
-    resume = current()
-    if resume is None or not resume.collective:
+    resume = context.get().resume
+    if resume is None or not context.get().are_all_ranks_loading:
         return call.run()
     what = f"opening {str(call.first_argument)!r}"
     return resume.together(what, call.run)
@@ -141,13 +133,14 @@ def _answer(run: Any, ask: Callable[[], Any], shape: tuple[object, ...] = ()) ->
 
     `shape` is what follows those two, for when a garbled tracker keeps upstream from answering.
     """
-    resume = current()
-    if resume is None or resume.asking or not resume.owns(run):
+    resume = context.get().resume
+    if resume is None or context.get().is_finding_step or not resume.owns(run):
         return ask()
 
     def pointer() -> Pointer:
         nonlocal shape
-        step, release, *rest = ask()
+        with context.within(is_finding_step=True):
+            step, release, *rest = ask()
         shape = tuple(rest)
         return Pointer(step, release)
 

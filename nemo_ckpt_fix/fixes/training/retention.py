@@ -4,13 +4,13 @@ from typing import Any
 
 import wrapt
 
-from ...checkpoint.transaction import in_flight
+from ...checkpoint.save import in_flight
 from ...log import warn_once
 from ...patching.patch import Patch, replaces, wraps
 from ...patching.wrappers import Call
 from ...runs import frameworks
 from ...runs.run import Run
-from ..megatron import calls
+from ..megatron import common
 
 MEGATRON, NEMO_RL = Patch(), Patch()
 
@@ -19,28 +19,28 @@ MEGATRON, NEMO_RL = Patch(), Patch()
 def cleanup(call: Call) -> object:
     """Make a clean-up that keeps the highest numbers keep as many steps that are whole."""
     given = call.arguments
-    Run.at(calls.folder_of(given["save_dir"])).begin_clean_up(given["leave_ckpt_num"])
+    Run.at(common.folder_of(given["save_dir"])).begin_clean_up(given["leave_ckpt_num"])
     return call.run()
 
 
 @wraps("CheckpointManager.remove_old_checkpoints", NEMO_RL)
 def remove_old_checkpoints(call: Call) -> object:
     """Wrap NeMo-RL's clean-up. It keeps the highest step, which may be the damaged one."""
-    Run.at(calls.folder_of(call.instance.checkpoint_dir)).begin_clean_up(1)
+    Run.at(common.folder_of(call.instance.checkpoint_dir)).begin_clean_up(1)
     return call.run()
 
 
 def delete_spared(run: object) -> None:
     """Delete the steps that were spared earlier, and that no restart needs any more."""
     try:
-        Run.at(calls.folder_of(run)).delete_spared(in_flight)
+        Run.at(common.folder_of(run)).delete_spared(in_flight)
     except (OSError, MemoryError) as error:
         warn_once("the spared steps of %r stay for now: %s", str(run), error)
 
 
 def is_spared(path: object) -> bool:
     """Say whether that folder is a step which must not be deleted yet."""
-    folder = calls.folder_of(path)
+    folder = common.folder_of(path)
     step = frameworks.step_at(folder.parent.resolve() / folder.name)
     if step is None or not Run.at(step.path.parent).keeps(step):
         return False

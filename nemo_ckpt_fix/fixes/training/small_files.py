@@ -11,14 +11,13 @@ from typing import Any
 
 import wrapt
 
-from ...checkpoint import sealing
 from ...patching.patch import Patch, replaces, wraps
 from ...patching.wrappers import Call
 from ...runs.frameworks import Parts
 from ...runs.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ...storage.local import LocalPath
-from ...undo import setting
-from ..megatron import calls
+from .. import context
+from ..megatron import common
 from . import retention
 
 #: Older releases of Bridge write their run config after the trackers, but cannot resume without.
@@ -34,7 +33,7 @@ def save_checkpoint(call: Call) -> object:
     given = call.arguments
     _write_config = getattr(getattr(given.get("state"), "cfg", None), "to_yaml", None)
     module = call.module
-    with setting(sealing.parts, _parts(module, is_bridge="state" in given)):
+    with context.within(parts=_parts(module, is_bridge="state" in given)):
         return call.run()
 
 
@@ -51,7 +50,7 @@ def _parts(module: ModuleType, *, is_bridge: bool) -> Parts:
 
 def _is_local(path: Any, *names: str) -> bool:
     named = isinstance(path, str | Path) and os.path.basename(path) in names
-    return named and isinstance(calls.folder_of(path), LocalPath)
+    return named and isinstance(common.folder_of(path), LocalPath)
 
 
 def _replace(path: Any, make: Callable[[str], object]) -> None:

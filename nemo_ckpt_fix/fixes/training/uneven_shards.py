@@ -5,7 +5,6 @@ They follow from the ranks' shapes, so an earlier save's serve while no rank's s
 
 import copy
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-from ...distributed import memo
 from ...distributed.lockstep import LockStep
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call
-from ...undo import interruptible, setting
-from ..megatron import calls
+from .. import context
+from ..megatron import common, plans
 
 #: For each call in turn, its tensor's layout and upstream's answer.
 _Answers = list[tuple[object, object]]
@@ -28,14 +26,11 @@ PREPROCESSING, OFFSETS = Patch(), Patch()
 
 
 @dataclass
-class _Chunks:
+class Chunks:
     #: An earlier save's, if they are to be used again.
     earlier: Iterator[tuple[object, object]] | None
     found: _Answers = field(default_factory=list)
     has_diverged: bool = False
-
-
-_chunks: ContextVar[_Chunks | None] = ContextVar("chunks", default=None)
 
 
 def _layout(tensor: Any) -> object:
@@ -58,28 +53,27 @@ def preprocess(call: Call) -> object:
         return call.run()
     # The model decides which of its tensors are split further.
     signature = id(given.get("model")), *_layouts(given["raw_state_dict"])
-    step = LockStep("comparing the shards with an earlier save's", error=calls.own_errors())
-    entry = step.run(lambda attempt: memo.recall(attempt, attempt.root, "chunks", signature))
-    earlier, entry.value = entry.value, None
+    step = LockStep("comparing the shards with an earlier save's", errors=common.own_errors())
+    memo = step.run(lambda attempt: plans.recall(attempt, attempt.root, "chunks", signature))
+    earlier, memo.value = memo.value, None
     result, chunks = _run(call.run, earlier)
     if earlier is not None:
         has_diverged = chunks.has_diverged or len(chunks.found) != len(earlier)
         if step.run(lambda attempt: attempt.round("diverged", has_diverged, max)):
             result, chunks = _run(call.run, None)
-    entry.value = chunks.found
+    memo.value = chunks.found
     return result
 
 
-@interruptible
-def _run(call: Callable[[], Any], earlier: _Answers | None) -> tuple[Any, _Chunks]:
-    chunks = _Chunks(None if earlier is None else iter(earlier))
-    with setting(_chunks, chunks):
+def _run(call: Callable[[], Any], earlier: _Answers | None) -> tuple[Any, Chunks]:
+    chunks = Chunks(None if earlier is None else iter(earlier))
+    with context.within(chunks=chunks):
         return call(), chunks
 
 
 @wraps("gather_and_compute_chunk_metadata", OFFSETS, optional=True)
 def chunk_metadata(call: Call) -> object:
-    if (chunks := _chunks.get()) is None:
+    if (chunks := context.get().chunks) is None:
         return call.run()
     tensor = call.first_argument
     layout = _layout(tensor)

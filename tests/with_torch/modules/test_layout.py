@@ -1,4 +1,4 @@
-"""Imports run down the layers, and every name in the catalog exists."""
+"""Imports run down the layers, only fixes/ reads the context, and the catalog's names exist."""
 
 import ast
 import importlib
@@ -38,6 +38,28 @@ def test_a_layer_imports_none_above_it(layer):
     forbidden |= {"torch"} if layer in ("patching", "runs", "storage", "format") else set()
     forbidden |= {"transfer", "storage", "format"} if layer == "distributed" else set()
     assert imported_by(layer) and not imported_by(layer) & forbidden
+
+
+def files_that_mention(*words):
+    package = ROOT / "nemo_ckpt_fix"
+    found = (path for path in package.rglob("*.py") if any(w in path.read_text() for w in words))
+    return {str(path.relative_to(package)) for path in found}
+
+
+def test_only_the_fixes_read_the_context():
+    assert {name.partition("/")[0] for name in files_that_mention("context.get(")} == {"fixes"}
+    # Lock-step itself has to find its attempt from within torch's collectives.
+    readers = {name.partition("/")[0] for name in files_that_mention("current_attempt(")}
+    assert readers == {"fixes", "distributed"}
+
+
+def test_no_other_state_travels_unseen():
+    assert files_that_mention("ContextVar(", "threading.local") == {
+        "fixes/context.py",
+        "distributed/attempt.py",  # The attempt.
+        "log.py",  # The id that events carry.
+        "undo.py",  # What has to be undone after an interrupt.
+    }
 
 
 @pytest.mark.parametrize("hook", catalog.HOOKS, ids=lambda hook: hook.module[-24:])

@@ -1,4 +1,4 @@
-"""The transaction by itself: real ranks, our writer, and torch's planner in place of Megatron."""
+"""A save by itself: real ranks, our writer, and torch's planner in place of Megatron."""
 
 import itertools
 import os
@@ -10,30 +10,28 @@ import torch
 from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from nemo_ckpt_fix.checkpoint import transaction
-from nemo_ckpt_fix.checkpoint.save import Save
-from nemo_ckpt_fix.checkpoint.transaction import Request, State, Transaction
-from nemo_ckpt_fix.checkpoint.writing import write
+from nemo_ckpt_fix.checkpoint.save import Request, Save, State, in_flight
 from nemo_ckpt_fix.distributed.calls import numbered
+from nemo_ckpt_fix.format import layout
 from nemo_ckpt_fix.storage.paths import locate
 from nemo_ckpt_fix.transfer import segments
 from nemo_ckpt_fix.transfer.writer import WriteJob
 from rig import caught, faults, run
 
-WAY = [State.OPEN, State.PLANNED, State.WRITING, State.WRITTEN, State.COMMITTED]
+WAY = [State.OPEN, State.WRITING, State.WRITTEN, State.COMMITTED]
 
 
-def test_only_the_documented_transitions_are_legal():
-    legal = {*itertools.pairwise(WAY), *itertools.product(WAY[:4], set(State) - set(WAY))}
+def test_only_the_documented_transitions_are_legal(monkeypatch):
+    legal = {*itertools.pairwise(WAY), *itertools.product(WAY[:3], set(State) - set(WAY))}
     for before, after in itertools.product(State, State):
-        subject = Transaction(Request(locate("path"), blocking=True))
-        subject.state = before
+        subject = Save(Request("path", locate("path"), layout.TORCH, blocking=True), None)
+        monkeypatch.setattr(subject, "_state", before)
         if (before, after) in legal:
-            subject.move(after)
+            subject._move(after)
             assert subject.state is after
         else:
             with pytest.raises(RuntimeError, match=f"{before.name} cannot become {after.name}"):
-                subject.move(after)
+                subject._move(after)
 
 
 def start(path, value, blocking=True, seen=None):
@@ -42,16 +40,16 @@ def start(path, value, blocking=True, seen=None):
     def upstream(own, attempt):
         rank = attempt.root.rank
         pieces = segments.cut([segments.whole(0, torch.tensor(value + rank))])
-        own.plan(WriteJob(own.destination, {f"__{rank}_{own.tag}0.distcp": pieces}, exclusive=True))
+        files = {f"__{rank}_{own.staging.tag}0.distcp": pieces}
+        own.plan(WriteJob(own.destination, files, exclusive=True))
         if blocking:
-            write(own.job)
-            write_index()
+            own.write(attempt)
+            write_index(own)
         else:
             own.job.start()
         return None if blocking else own.job
 
-    def write_index():
-        own = transaction.current()
+    def write_index(own):
         everyones = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(everyones, own.job.result().locations[0])
         if torch.distributed.get_rank() == 0:
@@ -59,16 +57,17 @@ def start(path, value, blocking=True, seen=None):
             keys = {each.file: metadata.BytesStorageMetadata() for each in everyones}
             index = metadata.Metadata(keys, storage_data=places)
             for name, data in {".metadata": pickle.dumps(index), "metadata.json": b"{}"}.items():
-                own.draft(name, lambda folder, n=name, d=data: Path(folder, n).write_bytes(d))
+                own.staging.draft(name, lambda to, n=name, d=data: Path(to, n).write_bytes(d))
 
-    def run(call):
-        save = Save(Request(locate(path), blocking, has_marker=True), path, call)
+    def run(ticket):
+        save = Save(Request(path, locate(path), layout.MEGATRON, blocking), ticket)
         if seen is not None:
             seen.append(save)
-        save.run(upstream)
+        save.run(None, lambda attempt: upstream(save, attempt))
         return save
 
-    return numbered(None, lambda: (path, None), run), [write_index]
+    save = numbered(None, lambda: (path, None), run)
+    return save, lambda: write_index(save)
 
 
 def held(path):
@@ -81,11 +80,11 @@ def held(path):
 def test_the_states_of_saves_that_overlap(tmp_path):
     def overlap(rank):
         (first, its_index), (second, index) = (start(tmp_path, n, False) for n in (10, 20))
-        found = [first.transaction.state, second.transaction.state]
+        found = [first.state, second.state]
         second.finalize(index)
-        found += [first.transaction.state, second.transaction.state]
+        found += [first.state, second.state]
         first.finalize(its_index)
-        assert transaction.current() is None
+        assert in_flight(locate(tmp_path)) == []
         return [each.name for each in found]
 
     assert run(overlap) == [["WRITING", "WRITING", "SUPERSEDED", "COMMITTED"]] * 2
@@ -108,7 +107,16 @@ def test_the_state_after_a_failure_says_what_is_there(tmp_path, verb, suffix, st
         seen = []
         faults.fail(tmp_path, verb, suffix, "ENOSPC")
         assert "No space left" in str(caught(start, path, 20, seen=seen))
-        return seen[0].transaction.state.name
+        return seen[0].state.name
 
     assert run(fail)[0] == state
     assert held(path) == values
+
+
+def test_a_save_has_no_public_attribute_that_changes(tmp_path):
+    def attributes(_):
+        save, _ = start(tmp_path, 10)
+        return [sorted(n for n in vars(each) if n[0] != "_") for each in (save, save.staging)]
+
+    assert run(attributes) == [[["destination", "request"], []]] * 2
+    assert held(tmp_path) == ([10, 11], 2)
