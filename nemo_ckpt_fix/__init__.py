@@ -53,7 +53,7 @@ def uninstall() -> None:
 
 
 def status() -> dict[str, FixStatus]:
-    """Each fix by name: applied, waiting, skipped or disabled, and why."""
+    """Return the state of each fix by its name: applied, waiting, skipped or disabled, and why."""
     return catalog.ENGINE.status()
 
 

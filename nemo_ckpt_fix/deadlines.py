@@ -54,7 +54,7 @@ class Progress:
 
     @property
     def until(self) -> float:
-        """Until when the work is known, or taken, to go on. By time.monotonic()."""
+        """Return until when the work is known or assumed to go on, by time.monotonic()."""
         return max([self._noted_at, *self._steps.copy().values()])
 
     def deadline(self) -> float:
@@ -80,7 +80,10 @@ _POLL = 0.1
 
 
 def try_to_start(target: Callable[[], object], name: str) -> threading.Thread | None:
-    """A save may be finalized while Python exits, when starting a thread fails or hangs."""
+    """Start a daemon thread, or return None if Python is exiting.
+
+    A save may be finalized at exit, when starting a thread fails or hangs.
+    """
     thread = threading.Thread(target=target, name=f"ckpt-{name}", daemon=True)
     if not sys.is_finalizing():
         with suppress(RuntimeError):
@@ -96,7 +99,7 @@ def deliver(outcome: Outcome, call: Callable[[], object]) -> None:
 
 
 def collect(outcome: Outcome, deadline: Callable[[], float]) -> Any:
-    """What was delivered. Raises Empty once the deadline, which may move, has passed."""
+    """Wait for a call's result. Raises Empty once the deadline, which may move, has passed."""
     while True:
         try:
             result = outcome.get(timeout=_POLL)
@@ -110,7 +113,7 @@ def collect(outcome: Outcome, deadline: Callable[[], float]) -> Any:
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:
-    """Raises TimeoutError if it takes longer, and leaves it running."""
+    """Make a call on a thread. If it takes too long, leave it running and raise TimeoutError."""
     outcome, deadline = Outcome(), time.monotonic() + seconds
     if not try_to_start(lambda: deliver(outcome, call), "ask"):
         return call()
@@ -145,7 +148,7 @@ class Pool:
 
     @property
     def pending(self) -> int:
-        """How many results have not been taken."""
+        """Return how many results have not been taken."""
         return len(self._outcomes)
 
     def next_result(self) -> Any:

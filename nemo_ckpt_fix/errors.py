@@ -81,7 +81,7 @@ _MAX_BYTES = 1 << 16
 
 
 class Combined(CheckpointError):
-    """Has the attributes, `args` among them, of the exceptions that it stands for."""
+    """An error that has the attributes, `args` among them, of the exceptions that it stands for."""
 
     _message: str
     _kinds: tuple[type, ...]
@@ -119,7 +119,7 @@ def combine(
 
 @functools.lru_cache(256)
 def _class_of(kinds: tuple[type, ...]) -> type[BaseException]:
-    """Each kind, or else its nearest base that Python lets one class have beside the others."""
+    """Derive a class from each kind, or else from the nearest of its bases that Python allows."""
     bases: list[type] = []
     found = _derive(bases)
     for kind in (part for each in kinds for part in _parts(each)):
@@ -145,7 +145,10 @@ def _parts(kind: type) -> tuple[type, ...]:
 
 
 def pack(error: BaseException) -> bytes:
-    """As much of it as can cross processes. pickle itself would call its __init__, wrongly."""
+    """Pickle as much of an error as can cross processes.
+
+    pickle itself would call its __init__, with the wrong arguments.
+    """
     kinds = tuple(next(filter(_travels, kind.__mro__)) for kind in _parts(type(error)))
     state = {name: value for name, value in _attributes(error).items() if _travels(value)}
     if isinstance(error, Combined):
@@ -171,7 +174,10 @@ def _restore(kind: type[BaseException], state: dict[str, Any]) -> BaseException:
 
 
 def _attributes(error: BaseException) -> dict[str, Any]:
-    """Built-in exceptions keep some outside their __dict__, as OSError does its errno."""
+    """Return all of an error's attributes.
+
+    Built-in ones keep some outside __dict__, such as errno.
+    """
     slots = {
         name: value
         for kind in type(error).__mro__
@@ -184,7 +190,10 @@ def _attributes(error: BaseException) -> dict[str, Any]:
 
 
 class _Small(pickle.Pickler):
-    """Gives up early: an AttributeError, for one, may hold the whole model."""
+    """A pickler that gives up on anything large.
+
+    An AttributeError, for one, may hold the whole model.
+    """
 
     def __init__(self) -> None:
         self._stream = io.BytesIO()

@@ -56,7 +56,7 @@ if logger.level == logging.NOTSET:
 
 
 def rank() -> int:
-    """This process's global rank, from the launcher until torch.distributed knows it."""
+    """Return this process's global rank, from the launcher until torch.distributed knows it."""
     dist = sys.modules.get("torch.distributed")
     if dist is not None and getattr(dist, "is_initialized", bool)():
         return int(dist.get_rank())
@@ -193,7 +193,7 @@ def emit(kind: Kind, path: object, **details: Any) -> None:
 
 
 def failed(kind: Kind, path: object, error: BaseException) -> None:
-    """Once for each error, however many of our calls it passes through."""
+    """Emit the event for an error, once, however many of our calls the error passes through."""
     if not vars(error).get("_recorded"):
         vars(error)["_recorded"] = True
         emit(kind, path, error=str(error)[:2000], ranks=list(getattr(error, "ranks", ())))
@@ -236,7 +236,7 @@ class Summary:
         self._saves, self._pause, self._longest, self._rank = 0, 0.0, 0.0, 0
 
     def note_load(self) -> None:
-        """Starting up is no work that a failure would lose."""
+        """Start counting unsaved work from now, since a failure would not lose the start-up."""
         if not self._saves:
             self._safe_until = time.monotonic()
 

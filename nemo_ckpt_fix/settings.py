@@ -1,4 +1,4 @@
-"""The NEMO_CKPT_FIX_* variables, read once into a frozen object."""
+"""Reads the NEMO_CKPT_FIX_* variables, once, into a frozen object."""
 
 import difflib
 import logging
@@ -45,7 +45,7 @@ def _number(kind: Callable[[str], float], least: float) -> Callable[[str], float
 
 
 def _setting(default: object, parse: Callable[[str], object], *, local: bool = False) -> Any:
-    """`local` marks a setting that steers no collective, so that ranks may differ in it."""
+    """Declare a setting. A `local` one steers no collective, so that ranks may differ in it."""
     return field(default=default, metadata={"parse": parse, "local": local})
 
 
@@ -73,11 +73,11 @@ class Settings:
     keep_mb: int | None = _setting(None, _number(int, 0), local=True)
 
     def pause(self, retry: int) -> float:
-        """Seconds to wait before a retry, counted from 0."""
+        """Return how many seconds to wait before that retry, counted from 0."""
         return min(self.backoff * 2.0 ** min(retry, 16), 30.0)
 
     def listed(self) -> list[tuple[str, object, bool]]:
-        """Each variable, its value, and whether ranks may differ in it."""
+        """List each variable, its value, and whether ranks may differ in it."""
         return [
             (PREFIX + each.name.upper(), getattr(self, each.name), each.metadata["local"])
             for each in fields(self)

@@ -31,7 +31,7 @@ class _Handler:
 
     def __call__(self, number: int, frame: Any) -> None:
         if not self._released.is_set():
-            # Or training would go on, and might begin another save on only some ranks.
+            # Training stands still, because it might begin another save on only some ranks.
             if self._may_wait():
                 self._released.wait(self._seconds + 1)
             return
@@ -43,7 +43,7 @@ class _Handler:
         return signal.getsignal(signal.SIGTERM) is self
 
     def _leave(self) -> None:
-        """A child's signals are its own."""
+        """Put the previous handler back in a forked child, whose signals are its own."""
         if self._is_installed():
             signal.signal(signal.SIGTERM, self._previous)
         signal.set_wakeup_fd(self._their_wake)

@@ -1,4 +1,7 @@
-"""Why a load failed. Only proof counts as damage, since only damage leads to another checkpoint."""
+"""Finds out why a load failed.
+
+Only proof counts as damage, which alone can make a run fall back.
+"""
 
 import functools
 import itertools
@@ -46,7 +49,10 @@ class Evidence(NamedTuple):
 def explain(
     path: object, folder: StoragePath, evidence: Evidence, error: BaseException, group: Group
 ) -> BaseException | None:
-    """Return a better error than one that all of the group have raised, if any. A collective."""
+    """Return a better error than one that all of the group have raised, if any.
+
+    This is a collective.
+    """
     found = dissenter = None
     if not isinstance(error, dist.DistBackendError | TimeoutError):
         with suppress(CheckpointError):
@@ -67,7 +73,7 @@ def explain(
 
 
 def damage_in(folder: StoragePath) -> Problem | None:
-    """Check all of a checkpoint without loading it, each rank its share. A collective."""
+    """Check all of a checkpoint without loading it, each rank its share. This is a collective."""
     found, dissenter = LockStep(f"examining {str(folder)!r}").run(
         lambda attempt: _examine(folder, Evidence(None, None, True), attempt)
     )
@@ -91,7 +97,7 @@ def with_hint(error: BaseException, hints: Mapping[str, str]) -> BaseException:
 def _examine(
     folder: StoragePath, evidence: Evidence, attempt: Attempt
 ) -> tuple[Sighting | None, int | None]:
-    """Return the first rank's finding, and a rank that does not share it. A collective."""
+    """Return the first rank's finding, and a rank that does not share it. This is a collective."""
     rank = attempt.root.rank
     damage, missing = attempt.round(
         "evidence", evidence[:2], lambda a, b: (a[0] or b[0], a[1] or b[1])
@@ -124,7 +130,7 @@ def _search(folder: StoragePath, attempt: Attempt) -> Sighting | None:
 
 
 def _sees(folder: StoragePath, found: Sighting) -> bool:
-    """Whether this rank finds that file damaged too, or has no such file."""
+    """Say whether this rank finds that file damaged too, or has no such file."""
     (folder / found.problem.file).refresh()
     report = Report(folder)
     if found.record is None:
@@ -138,7 +144,10 @@ def _sees(folder: StoragePath, found: Sighting) -> bool:
 
 
 def _is_missing_for_all(folder: StoragePath, name: str, attempt: Attempt) -> bool:
-    """Storage that is unshared or unmounted also looks like absent files."""
+    """Say whether a file is gone for every rank of the job.
+
+    This is a collective. Storage that is unshared or unmounted also looks like absent files.
+    """
     everyone = not dist.is_initialized() or attempt.root.size == dist.get_world_size()
     try:
         names = folder.listdir()
@@ -152,7 +161,7 @@ def _is_missing_for_all(folder: StoragePath, name: str, attempt: Attempt) -> boo
 
 
 def dissenter(attempt: Attempt, finder: int, sees_damage: Callable[[], bool]) -> int | None:
-    """Return a rank that looks and finds no damage, or None. A collective.
+    """Return a rank that looks and finds no damage, or None. This is a collective.
 
     A rank that cannot see the file at all has nothing to say against the finder.
     """

@@ -1,4 +1,4 @@
-"""The little that we do around a save or a load that stock runs."""
+"""Does the little that is needed around a save or a load that stock runs."""
 
 from contextlib import suppress
 

@@ -91,12 +91,12 @@ class Load:
 
     @property
     def version(self) -> Version | None:
-        """What the latest attempt has found at the path. None if there is no index."""
+        """Return what the latest attempt has found at the path. None if there is no index."""
         return self._version
 
     @property
     def touched(self) -> set[str]:
-        """The keys of the tensors that the latest attempt has filled, even if it then failed."""
+        """Return the keys of the tensors that the latest attempt has filled, even in failing."""
         return {key for reader in self._readers.values() for key in reader.keys}
 
     @interruptible
@@ -104,7 +104,7 @@ class Load:
         self, read: Callable[[Attempt], T], group: Group = ALONE, *, is_partial: bool = False,
         subgroups: Iterable[dist.ProcessGroup] = (), rollback: Callable[[], object] | None = None,
     ) -> T:  # fmt: skip
-        """Make the load with upstream's function `read`. A collective.
+        """Make the load with upstream's function `read`. This is a collective.
 
         A partial load reads only the index or the common state, and is no event.
         """

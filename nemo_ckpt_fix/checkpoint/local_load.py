@@ -24,7 +24,7 @@ from .resume import Resume
 Candidate = tuple[int, list[StoragePath]]
 
 
-class _Save(NamedTuple):
+class _SealSummary(NamedTuple):
     """What the seals of all ranks' files have to agree on."""
 
     job: str
@@ -88,9 +88,12 @@ def newest_valid(
 def _reject_any(
     step: Step, files: list[StoragePath], attempt: Attempt, resume: Resume | None
 ) -> Problem | None:
-    """Check this rank's files of one step. Returns the first rank's problem. A collective."""
+    """Check this rank's files of one step.
+
+    Returns the first rank's problem. This is a collective.
+    """
     problem: Problem | None = None
-    saves: set[_Save] = set()
+    saves: set[_SealSummary] = set()
     run = Run.at(step.path)
     for file in files:
         report = _check(file)
@@ -100,8 +103,8 @@ def _reject_any(
         else:
             run.accept(file)
         if sealed := report.seal:
-            saves.add(_Save(sealed.id, sealed.nan or "", sealed.lineage.nan_at))
-    found: tuple[Problem | None, set[_Save]] = attempt.round(
+            saves.add(_SealSummary(sealed.id, sealed.nan or "", sealed.lineage.nan_at))
+    found: tuple[Problem | None, set[_SealSummary]] = attempt.round(
         "checked", (problem, saves), lambda a, b: (a[0] or b[0], set(sorted(a[1] | b[1])[:2]))
     )
     first, saves = found
@@ -118,9 +121,9 @@ def _reject_any(
 
 
 def _nan_problem(
-    step: Step, save: _Save, attempt: Attempt, resume: Resume | None
+    step: Step, save: _SealSummary, attempt: Attempt, resume: Resume | None
 ) -> Problem | None:
-    """Say whether NaN sends the run back from this step. A collective."""
+    """Say whether NaN sends the run back from this step. This is a collective."""
     HISTORY.nan_at = save.nan_at
     if not save.nan:
         return None

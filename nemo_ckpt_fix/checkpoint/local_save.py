@@ -38,7 +38,7 @@ _SPAN = 512 << 20
 
 
 def agree_on_seal(job_id: str, own_search: nan.Search, attempt: Attempt) -> Seal:
-    """Return what the seals of all ranks' files have in common. A collective."""
+    """Return what the seals of all ranks' files have in common. This is a collective."""
     shared_id, search = attempt.round(
         "seal", (job_id, own_search), lambda a, b: (min(a[0], b[0]), a[1].join(b[1]))
     )

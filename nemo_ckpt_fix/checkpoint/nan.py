@@ -38,7 +38,7 @@ class Search(NamedTuple):
 
     @property
     def proved(self) -> str | None:
-        """The parameter that holds NaN, "" if none does, or None if we cannot tell."""
+        """Return the parameter that holds NaN, "" if none does, or None if we cannot tell."""
         return self.name or ("" if self.has_searched and not self.is_in_doubt else None)
 
 
@@ -84,7 +84,7 @@ def _collect(node: object, name: str, leaves: list[_Leaf]) -> None:
 
 
 def _grouped(leaves: list[_Leaf]) -> list[list[_Leaf]]:
-    """Group them by device and dtype, as the kernels that take many tensors need it."""
+    """Group tensors by device and dtype, as the kernels that take many at once need them."""
     groups: dict[tuple[torch.device, torch.dtype], list[_Leaf]] = defaultdict(list)
     for leaf in leaves:
         tensor = leaf[1]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import IO, Any
 
 import wrapt
+from torch.distributed.checkpoint import FileSystemReader
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadItem
 
 from .. import log, settings
@@ -34,7 +35,7 @@ class CheckedReader:
         #: The keys of the tensors that have been read.
         self.keys: set[str] = set()
 
-    def read(self, reader: Any, plan: LoadPlan, planner: Any) -> LoadPlan:
+    def read(self, reader: FileSystemReader, plan: LoadPlan, planner: Any) -> LoadPlan:
         """Deliver what we understand. Returns a plan of the rest, checked, for upstream."""
         self._warn_of_tiling(planner)
         plain: list[ReadItem] = []
@@ -52,7 +53,7 @@ class CheckedReader:
                 rest += record.items
         return dataclasses.replace(plan, items=rest)
 
-    def check(self, reader: Any, items: list[ReadItem]) -> None:
+    def check(self, reader: FileSystemReader, items: list[ReadItem]) -> None:
         """Check the records of these items without delivering them."""
         # A file system that shows an index that we cannot recognize may encode the records too.
         if not items or not self.report.ok:
@@ -63,7 +64,7 @@ class CheckedReader:
             record.items = []
         self._read(None, fresh)
 
-    def _records_of(self, reader: Any, items: list[ReadItem]) -> list[Record]:
+    def _records_of(self, reader: FileSystemReader, items: list[ReadItem]) -> list[Record]:
         records = records_of(reader, items, self.report.seal)
         self.keys |= {each.key for each in records if each.is_tensor}
         return records
@@ -104,7 +105,7 @@ class CheckedReader:
             )  # fmt: skip
 
 
-def records_of(reader: Any, items: list[ReadItem], seal: Seal | None) -> list[Record]:
+def records_of(reader: FileSystemReader, items: list[ReadItem], seal: Seal | None) -> list[Record]:
     """List the records that a reader's index gives for these items, each once."""
     records: dict[tuple[str, int], Record] = {}
     for item in items:
@@ -128,23 +129,23 @@ def _salvage(record: Record, planner: Any) -> None:
 class NotingProgress(wrapt.ObjectProxy):  # type: ignore[misc]
     """A planner that tells this rank's peers, after each record, that it is slow and not dead."""
 
-    def __init__(self, planner: Any, reader: Any, plan: LoadPlan) -> None:
+    def __init__(self, planner: Any, reader: FileSystemReader, plan: LoadPlan) -> None:
         super().__init__(planner)
         places = (reader.storage_data.get(item.storage_index) for item in plan.items)
         self._self_largest = max((getattr(place, "length", 0) for place in places), default=0)
         STORAGE.note(self._self_largest)
 
-    def load_bytes(self, *args: Any, **kwargs: Any) -> Any:
+    def load_bytes(self, *args: object, **kwargs: object) -> object:
         STORAGE.note(self._self_largest)
         return self.__wrapped__.load_bytes(*args, **kwargs)
 
-    def commit_tensor(self, *args: Any, **kwargs: Any) -> Any:
+    def commit_tensor(self, *args: object, **kwargs: object) -> object:
         STORAGE.note(self._self_largest)
         return self.__wrapped__.commit_tensor(*args, **kwargs)
 
 
 @contextmanager
-def reading_ranges(reader: Any, folder: StoragePath) -> Iterator[None]:
+def reading_ranges(reader: FileSystemReader, folder: StoragePath) -> Iterator[None]:
     """Keep multi-storage-client's reader from fetching whole files from a bucket."""
 
     def create_stream(path: object, mode: str) -> IO[bytes]:

@@ -1,4 +1,4 @@
-"""A run that is resuming itself: which step it takes, when the newest is damaged."""
+"""Makes the ranks of a job agree on the step to resume from, and go back if that is damaged."""
 
 import operator
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -32,7 +32,9 @@ class Resume:
         self, own_runs: Collection[StoragePath], errors: Sequence[type] = (),
         locate: Callable[[object], StoragePath] = locate,
     ) -> None:  # fmt: skip
-        """`own_runs` are the directories that the job saves in. Any other is a base to start from.
+        """Begin a start of a job that saves in `own_runs`.
+
+        Any other directory is a base to start from.
 
         `locate` finds the storage that the framework means by a path.
         """
@@ -113,7 +115,7 @@ class Resume:
         return any(self._has_moved(run) for run in list(self._chosen))
 
     def _reject(self, error: DamagedCheckpointError) -> bool:
-        """Whether to choose again, now that a step is known to be damaged."""
+        """Remember that a step is damaged, and say whether to choose again."""
         path = self._locate(error.path)
         step = frameworks.step_at(path.parent.resolve() / path.name)
         if step is None or self._chosen.get(step.path.parent) != step.number:
@@ -154,7 +156,7 @@ class Resume:
         return Pointer(self._chosen[folder])
 
     def checked_step(self, run: str, newest: Pointer) -> Pointer:
-        """Return what step() would, once all of its data has been checked. A collective."""
+        """Return what step() would, once all of its data has been checked. This is a collective."""
         folder = self._locate(run).resolve()
         while (pointer := self.step(run, lambda: newest)).step > NO_STEP and not pointer.release:
             step = folder / pointer.folder_name
@@ -170,7 +172,7 @@ class Resume:
         return pointer
 
     def clean_step(self, before: Step, attempt: Attempt) -> Step | None:
-        """Find an earlier step of its runs that is free of NaN. A collective."""
+        """Find an earlier step of its runs that is free of NaN. This is a collective."""
         found = None
         if attempt.root.index == 0:
             runs = [frameworks.candidates(run) for run in self._own_runs if trackers.read(run)]
@@ -192,7 +194,7 @@ class Resume:
     def _has_moved(self, run: StoragePath) -> bool:
         """Forget the choice if another job has saved since, and may be deleting that step.
 
-        A collective.
+        This is a collective.
         """
 
         def look(attempt: Attempt) -> bool:
@@ -217,7 +219,7 @@ class Resume:
         self.note_warning(number, choice.warning)
 
     def together(self, what: str, look: Callable[[], T]) -> T:
-        """Make upstream's look at a step fail on all ranks, or on none. A collective."""
+        """Make upstream's look at a step fail on all ranks, or on none. This is a collective."""
         return self._in_lock_step(what, lambda _: look())
 
     def _in_lock_step(self, what: str, body: Callable[[Attempt], T]) -> T:
@@ -261,7 +263,10 @@ def _newest_valid(
 
 
 def _is_agreed(skipped: choose.Skipped, attempt: Attempt) -> bool:
-    """Whether the other ranks see what the leader has against these steps. A collective."""
+    """Say whether the other ranks see what the leader has against these steps.
+
+    This is a collective.
+    """
 
     def sees_damage() -> bool:
         with suppress(OSError):

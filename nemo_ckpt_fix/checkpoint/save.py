@@ -152,7 +152,10 @@ class Save:
 
     @property
     def job(self) -> Job | None:
-        """What this rank writes. None if upstream uses processes, or a writer that is not known."""
+        """Return what this rank writes.
+
+        None if upstream uses processes, or a writer that is not known.
+        """
         return self._job
 
     @property
@@ -170,7 +173,7 @@ class Save:
         return self.request.blocking and self._job is job
 
     def run(self, state_dict: object, upstream: Callable[[Attempt], T]) -> T:
-        """Make the save, or begin it if it is async. A collective.
+        """Make the save, or begin it if it is async. This is a collective.
 
         `upstream` plans and, if the save is blocking, writes. `state_dict` is searched for NaN.
         """
@@ -239,7 +242,10 @@ class Save:
             self._is_written_twice = True
 
     def write(self, attempt: Attempt) -> None:
-        """Run the job of a blocking save, until every rank's files are written. A collective."""
+        """Run the job of a blocking save, until every rank's files are written.
+
+        This is a collective.
+        """
         assert self._job is not None
         self._announce(attempt)
         if not self.request.in_background:
@@ -250,7 +256,7 @@ class Save:
         self._move(State.WRITTEN)
 
     def _announce(self, attempt: Attempt) -> None:
-        if self.request.format.has_index:  # Or else the ranks do not share a disk.
+        if self.request.format.has_index:  # Local checkpoints do not share a disk.
             _announce(self._job, attempt)
 
     def _leave_to_finalize(self, attempt: Attempt) -> None:
@@ -268,7 +274,7 @@ class Save:
             give_up_async_save(self._job.save_id)
 
     def finalize(self, upstream: Callable[[], object]) -> None:
-        """End an async save. `upstream` writes the index and the marker. A collective."""
+        """End an async save. `upstream` writes the index and the marker. This is a collective."""
 
         def write_index(attempt: Attempt) -> None:
             attempt.shares_objects, attempt.identity = True, f"save {self._id}"
@@ -300,7 +306,7 @@ class Save:
         attempt.identity = f"save {self._id}"
 
     def commit(self, attempt: Attempt) -> None:
-        """Make the save count, once upstream has written all of it. A collective.
+        """Make the save count, once upstream has written all of it. This is a collective.
 
         run() and finalize() call this when upstream returns. Megatron's adapter calls it a moment
         earlier, because another tool's wrapper may use the checkpoint before we get control back.
@@ -339,7 +345,7 @@ class Save:
         return self._other_stages()
 
     def _give_up(self, attempt: Attempt) -> None:
-        """End a save that has not failed, but has nothing to commit. A collective."""
+        """End a save that has not failed, but has nothing to commit. This is a collective."""
         self._end(State.SUPERSEDED)
         self._staging.give_up(attempt)
 
@@ -349,7 +355,7 @@ class Save:
         self._state = state
 
     def _end(self, state: State) -> None:
-        """Stop its writing. A save that has ended already keeps its state."""
+        """Stop this save's writing. A save that has ended already keeps its state."""
         if self._state in TRANSITIONS:
             self._move(state)
         if self._job:
@@ -412,14 +418,17 @@ class Save:
 
 
 def write_together(job: Job, attempt: Attempt) -> None:
-    """Run a job that no blocking save waits for, until every rank's has ended. A collective."""
+    """Run a job that no blocking save waits for, until every rank's has ended.
+
+    This is a collective.
+    """
     _announce(job, attempt)
     job.start()
     _confirm(job, attempt)
 
 
 def _announce(job: Job | None, attempt: Attempt) -> None:
-    """Add up the size of the ranks' jobs, and warn if they may not fit. A collective.
+    """Add up the size of the ranks' jobs, and warn if they may not fit. This is a collective.
 
     With cached plans, nothing else keeps a rank from writing while the leader still checks.
     """
@@ -435,7 +444,7 @@ def _announce(job: Job | None, attempt: Attempt) -> None:
 
 
 def have_all_ended(job: Job | None, attempt: Attempt, *, blocking: bool) -> bool:
-    """Say whether every rank has finished writing, or any has failed. A collective.
+    """Say whether every rank has finished writing, or any has failed. This is a collective.
 
     Short rounds keep a slow writer from looking like a missing rank.
     """
@@ -456,7 +465,7 @@ def have_all_ended(job: Job | None, attempt: Attempt, *, blocking: bool) -> bool
 def _confirm(
     job: Job | None, attempt: Attempt, discard: Callable[[], object] | None = None
 ) -> None:
-    """Return once every rank's files are on storage. A collective."""
+    """Return once every rank's files are on storage. This is a collective."""
     have_all_ended(job, attempt, blocking=True)
     if job and discard and attempt.round("failed", job.failed, max):
         job.finish()

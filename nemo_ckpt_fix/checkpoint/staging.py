@@ -89,7 +89,7 @@ class Staging:
 
     @property
     def is_in_use(self) -> bool:
-        """Whether the save has a stage. If not, upstream writes in place, as on stock."""
+        """Say whether the save has a stage. If not, upstream writes in place, as on stock."""
         return self._data_files is not None
 
     @property
@@ -102,7 +102,7 @@ class Staging:
 
     @property
     def tag(self) -> str:
-        """What the data files carry in their names, or "" if they have stock's."""
+        """Return what the data files carry in their names, or "" if they have stock's."""
         return self._tag
 
     @property
@@ -112,7 +112,7 @@ class Staging:
 
     @property
     def has_renamed_files(self) -> bool:
-        """Whether the data files have taken stock's names since upstream made the index."""
+        """Say whether the data files have taken stock's names since upstream made the index."""
         return self._has_renamed_files
 
     @property
@@ -131,7 +131,7 @@ class Staging:
         self, attempt: Attempt, save_id: str, other_stages: Collection[str], *,
         may_use_stock_names: bool,
     ) -> None:  # fmt: skip
-        """Claim the destination, and delete what dead saves have left there. A collective.
+        """Claim the destination, and delete what dead saves have left there. This is a collective.
 
         `other_stages` lists those of this job's other saves that are in flight there.
         """
@@ -203,7 +203,7 @@ class Staging:
         self, attempt: Attempt, own_files: Files, nan: str | None, *,
         on_commit: OnCommit, may_take_stock_names: bool,
     ) -> None:  # fmt: skip
-        """Seal the save, commit it and clean up. A collective."""
+        """Seal the save, commit it and clean up. This is a collective."""
         try:
             files = self._gather(own_files, attempt)
         except FileNotFoundError as error:
@@ -222,7 +222,9 @@ class Staging:
                 self._try(self._commit.end)
 
     def _gather(self, own: Files, attempt: Attempt) -> Files:
-        """Return all data files on the leader, or None if they cannot be known. A collective.
+        """Return all data files on the leader, or None if they cannot be known.
+
+        This is a collective.
 
         Each rank checks that its own are still there. If one has no job to say what it wrote, or a
         file has changed since, the index says what the files hold, and they are read back.
@@ -350,7 +352,7 @@ class Staging:
         return [give_up_claim, delete_files, remove_stage]
 
     def give_up(self, attempt: Attempt) -> None:
-        """Take those steps for a save that has not failed. A collective."""
+        """Discard a save that has not failed. This is a collective."""
         result = attempt.round("stopped")
         for step in self.steps_to_discard():
             own = None

@@ -79,7 +79,7 @@ def resolve_as_stock(
 
 
 def _is_literal(value: Any) -> bool:
-    """Say whether it is a number, a string or None, or a tuple of those."""
+    """Say whether a value is a number, a string or None, or a tuple of those."""
     if type(value) is tuple:
         return all(map(_is_literal, value))
     return value is None or type(value) in (bool, int, float, str)
@@ -91,7 +91,7 @@ def _resolve(planner: SavePlanner, item: WriteItem) -> torch.Tensor | bytes:
 
 
 def is_subclass(planner: Any, item: WriteItem) -> bool:
-    """Whether the planner may copy this tensor, as it does to dequantize a weight."""
+    """Say whether the planner may copy this tensor, as it does to dequantize a weight."""
     return type(planner.lookup_object(item.index)) not in (torch.Tensor, torch.nn.Parameter)
 
 
@@ -114,7 +114,7 @@ def make_job(
     for item, data, shape in resolved:
         # Callers remove the hinted tensors later by deleting the files that start with the hint.
         prefix = hint if item.index.fqn.startswith(hint) else ""
-        by_prefix.setdefault(prefix, []).append(segments.whole(item.index, data, shape))
+        by_prefix.setdefault(prefix, []).append(segments.piece_of(item.index, data, shape))
     files: dict[str, list[segments.Segment]] = {}
     world = dist.get_world_size() if dist.is_initialized() else 1
     for prefix, pieces in by_prefix.items():

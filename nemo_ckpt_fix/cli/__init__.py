@@ -10,7 +10,10 @@ from ..version import __version__
 
 
 def patches_directory() -> Path:
-    """What goes on PYTHONPATH: beside the package, under one name in a wheel and one in git."""
+    """Return the directory that goes on PYTHONPATH.
+
+    Its name differs between a wheel and a clone.
+    """
     root = Path(__file__).resolve().parents[2]
     installed = root / "nemo_ckpt_fix_patches"
     return installed if installed.is_dir() else root / "patches"

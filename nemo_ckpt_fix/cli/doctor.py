@@ -1,4 +1,4 @@
-"""`doctor`: is this node ready for a job that uses the fixes?"""
+"""`doctor` checks that this node is ready for a job that uses the fixes."""
 
 import argparse
 import json
@@ -140,7 +140,7 @@ def diagnose_nccl(start: Callable[[dict[str, str]], dict[str, Any]]) -> Result:
 
 
 def _storage(check: str, folder: Path) -> Result:
-    """The job will create a directory that is not there yet."""
+    """Check that a folder can be written, or created if it is not there yet."""
     wanted = folder.absolute()
     folder = next(each for each in (wanted, *wanted.parents) if os.path.lexists(each))
     try:

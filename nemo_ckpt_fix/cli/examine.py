@@ -1,4 +1,4 @@
-"""What `verify` and `resume` share: reading each checkpoint once, and saying where a run stands."""
+"""Reads each checkpoint once, and says where a run stands, for `verify` and `resume`."""
 
 import functools
 import os
@@ -40,7 +40,7 @@ class Examiner:
         self.judge = functools.cache(lambda step: judge.examine(step, self.depth, self.check))
 
     def resume_point(self, run: StoragePath, *, past_a_bad_pointer: bool = False) -> ResumePoint:
-        """Storage's errors are raised."""
+        """Find the step that a run would resume from. Storage's errors are raised."""
         choice, bad_pointer = choose.examine_run(run, self.judge)
         if bad_pointer and not past_a_bad_pointer:
             cure = (
@@ -81,7 +81,7 @@ def _remarks_on_trackers(step: Step) -> list[str]:
     return [*remarks, *filter(None, [trackers.disagreement(found)])]
 
 
-class _Progress:
+class _ProgressLine:
     def __init__(self, path: StoragePath) -> None:
         self._path, self._shown_at = path, time.monotonic()
         self._live = sys.stderr.isatty()
@@ -99,7 +99,7 @@ class _Progress:
 
 
 def _check(path: StoragePath, depth: Depth) -> Report:
-    progress = _Progress(path)
+    progress = _ProgressLine(path)
     report = judge.check_checkpoint(path, depth, progress)
     progress.clear()
     return report

@@ -1,4 +1,4 @@
-"""What `doctor` finds out in child processes, where a crash or a hang cannot take it along.
+"""Runs the checks of `doctor` in child processes, where a crash or a hang cannot take it along.
 
 Run as `python -m nemo_ckpt_fix.cli.probes NAME`. The last line of output is the answer.
 """

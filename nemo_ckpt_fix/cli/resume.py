@@ -1,4 +1,4 @@
-"""`resume`: names the step that a run should resume from, for launch scripts."""
+"""`resume` names the step that a run should resume from, for launch scripts."""
 
 import argparse
 import json
@@ -20,7 +20,7 @@ def _find(options: argparse.Namespace) -> ResumePoint:
     folder, examiner = path_of(options.run), Examiner(quick=options.quick)
     if (run := frameworks.run_in(folder)) is None:
         folder.listdir()  # For the OS's words, if it has any.
-        known = "Megatron-LM, Megatron-Bridge, NeMo, NeMo-RL, verl or ms-swift"
+        known = " or ".join(each.name for each in frameworks.FRAMEWORKS)
         return ResumePoint(error=f"it holds no step of {known}")
     point = examiner.resume_point(run, past_a_bad_pointer=options.repair)
     for step, problem in point.skipped:

@@ -1,4 +1,4 @@
-"""`verify`: checks the checkpoints under each path, and says where a run would resume from."""
+"""`verify` checks the checkpoints under each path, and says where a run would resume from."""
 
 import argparse
 import dataclasses
@@ -104,15 +104,18 @@ def _common_folder(reports: list[Report]) -> str:
 
 
 def _show(report: Report, quick: bool) -> None:
-    facts = [f"{report.records} records", f"{report.bytes / 1e6:,.1f} MB"] * report.ok
+    facts = [f"{report.records} records", f"{report.bytes / 1e6:,.1f} MB"] if report.ok else []
     if seal := report.seal:
         when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seal.time))
-        facts.append(f"sealed {when} by {seal.ranks} rank{'s' * (seal.ranks > 1)}")
-        facts += [f"NaN in {seal.nan!r}"] * bool(seal.nan)
+        facts.append(f"sealed {when} by {seal.ranks} {'ranks' if seal.ranks > 1 else 'rank'}")
+        if seal.nan:
+            facts.append(f"NaN in {seal.nan!r}")
     elif report.ok:
         facts.append("not sealed")
-    facts += ["no CRCs"] * (quick and report.ok)
-    _say(f"{_LABELS[report.verdict]:<4} {report.path}" + f"  ({', '.join(facts)})" * bool(facts))
+    if quick and report.ok:
+        facts.append("no CRCs")
+    details = f"  ({', '.join(facts)})" if facts else ""
+    _say(f"{_LABELS[report.verdict]:<4} {report.path}{details}")
     for line in (*report.problems[:_SHOWN_PROBLEMS], *report.notes):
         _say(f"       {line}")
     if report.problem_count > _SHOWN_PROBLEMS:

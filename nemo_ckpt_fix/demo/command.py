@@ -1,4 +1,4 @@
-"""`demo`: a real two-rank Megatron job meets each failure twice, stock and patched."""
+"""`demo` takes a real two-rank Megatron job through each failure twice, stock and patched."""
 
 import argparse
 import importlib

@@ -42,10 +42,10 @@ def load_a_mixed_copy(folder: Path, patched: bool) -> str:
 
 def restart_a_damaged_run(run: Path, patched: bool) -> str:
     """Start Megatron-LM again after its newest checkpoint was damaged."""
-    from .training import Job
+    from .training import Training
 
     def train(_: int) -> None:
-        job = Job(run)
+        job = Training(run)
         job.save(10)
         job.save(20)
 
@@ -53,7 +53,7 @@ def restart_a_damaged_run(run: Path, patched: bool) -> str:
     with open(run / "iter_0000020" / _FILE, "r+b") as shard:
         shard.seek(4096)
         shard.write(bytes(4096))
-    outcomes = Ranks(patched=patched, hang_after=20).run(lambda _: Job(run).load())
+    outcomes = Ranks(patched=patched, hang_after=20).run(lambda _: Training(run).load())
     found = [each.value for each in outcomes]
     if found == [10, 10]:
         return RESUMED

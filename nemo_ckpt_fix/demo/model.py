@@ -1,4 +1,4 @@
-"""A small sharded state whose values say which step it is from, and a nearly full GPU."""
+"""Makes a small sharded state whose values say which step it is from, and can fill the GPU."""
 
 import functools
 from typing import Any
@@ -26,15 +26,18 @@ def loaded_step(path: object, tensors: int = 3, size: int = 256, into: Any = Non
     """Load a checkpoint. Returns its step, or "mixed" unless every value is of that step."""
     loaded = dist_checkpointing.load(into or state(0, tensors, size), str(path))
     expected = state(loaded["step"], tensors, size)
-    whole = loaded["rng"] == expected["rng"].data and all(
+    is_one_step = loaded["rng"] == expected["rng"].data and all(
         torch.equal(loaded[f"w{index}"].cpu(), expected[f"w{index}"].data)
         for index in range(tensors)
     )
-    return int(loaded["step"]) if whole else "mixed"
+    return int(loaded["step"]) if is_one_step else "mixed"
 
 
 def fill_gpu(leave_mib: int) -> list[torch.Tensor]:
-    """Live tensors that leave about that much free. Drop them, and PyTorch's cache holds it."""
+    """Allocate tensors until about that much is free.
+
+    Once they are dropped, PyTorch's cache holds it.
+    """
     blocks = []
     for size in (4096 * MIB, 256 * MIB, 20 * MIB, MIB):
         while torch.cuda.mem_get_info()[0] - max(size, 2 * MIB) >= leave_mib * MIB:
@@ -46,7 +49,7 @@ def fill_gpu(leave_mib: int) -> list[torch.Tensor]:
 
 
 def pretend_cuda_is_the_cpu() -> None:
-    """Fully parallel load, plan reuse and Megatron-LM name the device "cuda" outright."""
+    """Put on the CPU the tensors that Megatron asks to have on "cuda"."""
 
     def on_cpu(make: Any, *args: Any, **kwargs: Any) -> Any:
         return make(*args, **kwargs | ({"device": "cpu"} if kwargs.get("device") == "cuda" else {}))

@@ -39,12 +39,12 @@ class Outcome:
 
 
 def start_hang_clock() -> None:
-    """From a rank: the others have `hang_after` seconds from now."""
+    """Give the other ranks `hang_after` seconds from now. A rank calls this."""
     Path(os.environ[_FOLDER], "clock").touch()
 
 
 def kill_forked_writers() -> None:
-    """From a rank: a child that opens a data file dies, and starts the hang clock."""
+    """Make each child of this rank die when it opens a data file, and start the hang clock."""
     own = os.getpid()
 
     def kill(event: str, arguments: tuple[object, ...]) -> None:
@@ -75,7 +75,7 @@ def _publish(path: Path, value: object) -> None:
 
 
 def _outlast(group: int) -> None:
-    """A killed rank's GPU memory is free only once the helpers that it forked have ended too."""
+    """Wait for the helpers that a killed rank has forked, which hold its GPU memory."""
     give_up = time.monotonic() + 5  # Where nothing reaps orphans, they stay in the group.
     with suppress(ProcessLookupError):
         while time.monotonic() < give_up:

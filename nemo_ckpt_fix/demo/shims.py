@@ -38,7 +38,7 @@ def without_starting_cuda() -> AbstractContextManager[object]:
 
 
 def import_megatron() -> Any:
-    """Returns megatron.core.dist_checkpointing."""
+    """Import megatron.core.dist_checkpointing with the shims that it needs, and return it."""
     import numpy
 
     vars(numpy).setdefault("product", numpy.prod)
@@ -61,7 +61,7 @@ def import_megatron() -> Any:
         after_in_child=lambda: adapt_write_item() if dist.is_initialized() else None
     )
     safe = getattr(sys.modules.get("megatron.core.safe_globals"), "SafeDCPUnpickler", None)
-    if safe:  # Or on Python 3.13 stock cannot read the index that it has written.
+    if safe:  # On Python 3.13, stock needs this to read the index that it has written.
         safe._SAFE_CLASSES |= {(PosixPath.__module__, "PosixPath")}
     planner = strategy.MCoreSavePlanner
     if hasattr(planner, "_add_non_coordinator_iobytes_request") and torch.__version__ >= "2.4":
@@ -70,19 +70,19 @@ def import_megatron() -> Any:
 
 
 def has_own_async() -> bool:
-    """From 0.20, async saves are nvidia-resiliency-ext's alone."""
+    """Say whether Megatron has async saves of its own. From 0.20 it uses only nvrx's."""
     return importlib.util.find_spec(f"{_PACKAGE}.strategies.async_utils") is not None
 
 
 def forking_queue() -> Any:
-    """A queue of async saves that, on stock, forks a process for each."""
+    """Return a queue of async saves that, on stock, forks a process for each."""
     if has_own_async():
         return importlib.import_module(f"{_PACKAGE}.strategies.async_utils").AsyncCallsQueue()
     return importlib.import_module(f"{NVRX}.core").AsyncCallsQueue(persistent=False)
 
 
 def import_without_triton(module: str) -> Any:
-    """Megatron imports it for kernels that nothing here runs."""
+    """Import a module with a stand-in for triton, whose kernels nothing here runs."""
     importlib.import_module("torch._dynamo")  # It would take the stand-in for the real thing.
     names = () if importlib.util.find_spec("triton") else ("triton", "triton.language")
     sys.modules.update(dict.fromkeys(names, mock.MagicMock(__version__="3.0.0")))

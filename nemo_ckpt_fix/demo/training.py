@@ -1,4 +1,4 @@
-"""Megatron-LM's own save_checkpoint and load_checkpoint on the CPU, around a toy model.
+"""Runs Megatron-LM's own save_checkpoint and load_checkpoint on the CPU, around a toy model.
 
 Its weights say which step they are from. From 0.19 megatron-core's wheel holds these functions.
 """
@@ -46,7 +46,7 @@ class Toy(torch.nn.Module):
         }
 
 
-class Job:
+class Training:
     """One start of a run, on one rank."""
 
     def __init__(self, run: Path, *flags: object, names: Sequence[str] = ("a", "b")) -> None:
@@ -87,11 +87,11 @@ class Job:
         _module("async_utils").maybe_finalize_async_save(blocking=True)
 
     def load(self, **options: Any) -> int | str:
-        """The step, if the weights and the sample count are that step's."""
+        """Resume, and return the step if the weights and the sample count are that step's."""
         step, _ = checkpointing.load_checkpoint(
             [self.model], self.optimizer, self.scheduler, **self._resuming, **options
         )
-        if step == 0 and Job.holds(self, -1):
+        if step == 0 and Training.holds(self, -1):
             return "scratch"
         right = self.holds(step) and self._progress.consumed_train_samples == 2 * step
         return int(step) if right else "wrong"

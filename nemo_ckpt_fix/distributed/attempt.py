@@ -33,11 +33,14 @@ _local = threading.local()
 
 
 class Aborted(BaseException):
-    """Some rank failed, so this one leaves too. Not an Exception, which upstream might swallow."""
+    """Makes this rank leave an attempt that has failed on some rank.
+
+    It is no Exception, which upstream might swallow.
+    """
 
 
 def current_attempt() -> "Attempt | None":
-    """The attempt that the calling thread is in."""
+    """Return the attempt that the calling thread is in."""
     return getattr(_local, "attempt", None)
 
 
@@ -83,14 +86,19 @@ class Attempt:
         split: Split | None = None,
         channel: Channel | None = None,
     ) -> Any:
-        """A round that returns only if no rank has failed. With no value it is a barrier."""
+        """Make a round, which returns only if no rank has failed. With no value it is a barrier."""
         channel = channel or self.root
         if self.report is None:
             # A signal's handler starts its call wherever it finds this rank, and its peers.
-            patient = self.outer is not None and channel not in self._tried_on
+            retry_on_step_mismatch = self.outer is not None and channel not in self._tried_on
             self._tried_on.add(channel)
             value, report = channel.exchange(
-                step, value, merge, split, patient=patient, identity=self.identity
+                step,
+                value,
+                merge,
+                split,
+                retry_on_step_mismatch=retry_on_step_mismatch,
+                identity=self.identity,
             )
             self.has_met = True
             if self.outer:
@@ -101,7 +109,10 @@ class Attempt:
         raise Aborted
 
     def fail(self, error: BaseException) -> None:
-        """This rank has failed. Its next round raises Aborted, even if `error` is swallowed."""
+        """Note that this rank has failed.
+
+        Its next round raises Aborted, even if `error` is swallowed.
+        """
         if self.report is None:
             self.error = error
             self.record(FailureReport.of(error, self.root.rank, self.depth))
@@ -133,7 +144,7 @@ class Attempt:
         return verdict
 
     def vote_for_device(self, step: str, channel: Channel, nbytes: int = 0) -> bool:
-        """Whether bulk data may go over NCCL: every rank has room, and no attempt has failed."""
+        """Vote on using NCCL for bulk data. It needs room on every rank, and no failed attempt."""
         if (channel, step) not in self._has_room:
             needed = nbytes + headroom.for_nccl(warm=step in channel.warm)
             short = [] if headroom.make_room(needed) else [channel.rank]
@@ -168,11 +179,13 @@ def _first_few(first: list[int], second: list[int]) -> list[int]:
 _SMALL = 1024
 _PIECE = 64 << 20
 
+#: A process group, or None for the world.
+_Group = dist.ProcessGroup | None
 Round = Callable[..., Any]
 
 
 class _Collective(NamedTuple):
-    group: Any
+    group: _Group
     #: None if only the group itself can do it.
     on_host: Callable[[Round, Channel], None] | None
     #: The tensors that it moves.
@@ -203,7 +216,9 @@ def _gather(round_: Round, channel: Channel, own: bytes, root: int | None) -> li
     return parts
 
 
-def _gather_objects(round_: Round, channel: Channel, own: Any, root: int | None, out: Any) -> None:
+def _gather_objects(
+    round_: Round, channel: Channel, own: object, root: int | None, out: list[object]
+) -> None:
     attempt = current_attempt()
     is_copied = attempt is None or not attempt.shares_objects
     is_pickled = is_copied or (channel.size > 1 and root != channel.index)
@@ -213,20 +228,24 @@ def _gather_objects(round_: Round, channel: Channel, own: Any, root: int | None,
             out[index] = pickle.loads(part) if is_copied or index != channel.index else own
 
 
+# Each of the next functions takes the arguments of its namesake in torch.distributed, and says how
+# the host would do it.
+
+
 def barrier(
-    group: Any = None, async_op: bool = False, device_ids: Any = None, timeout: Any = None
+    group: _Group = None, async_op: bool = False, device_ids: object = None, timeout: object = None
 ) -> _Collective:
     return _Collective(group, lambda round_, _: round_(), (), async_op)
 
 
 def all_gather_object(
-    object_list: Any, obj: Any, group: Any = None, weights_only: bool = False
+    object_list: list[object], obj: object, group: _Group = None, weights_only: bool = False
 ) -> _Collective:
     return _Collective(group, partial(_gather_objects, own=obj, root=None, out=object_list))
 
 
 def gather_object(
-    obj: Any, object_gather_list: Any = None, dst: int | None = None, group: Any = None,
+    obj: object, object_gather_list: Any = None, dst: int | None = None, group: _Group = None,
     group_dst: int | None = None, weights_only: bool = False,
 ) -> _Collective:  # fmt: skip
     def on_host(round_: Round, channel: Channel) -> None:
@@ -236,7 +255,7 @@ def gather_object(
 
 
 def broadcast_object_list(
-    object_list: Any, src: int | None = None, group: Any = None, device: Any = None,
+    object_list: list[object], src: int | None = None, group: _Group = None, device: object = None,
     group_src: int | None = None, weights_only: bool = False,
 ) -> _Collective:  # fmt: skip
     def on_host(round_: Round, channel: Channel) -> None:
@@ -249,8 +268,8 @@ def broadcast_object_list(
 
 
 def scatter_object_list(
-    scatter_object_output_list: Any, scatter_object_input_list: Any = None,
-    src: int | None = None, group: Any = None, group_src: int | None = None,
+    scatter_object_output_list: list[object], scatter_object_input_list: Any = None,
+    src: int | None = None, group: _Group = None, group_src: int | None = None,
     weights_only: bool = False,
 ) -> _Collective:  # fmt: skip
     def split(parts: dict[int, bytes], ranks: range) -> dict[int, bytes]:
@@ -269,7 +288,10 @@ def scatter_object_list(
 
 
 def all_reduce(
-    tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    tensor: torch.Tensor,
+    op: object = dist.ReduceOp.SUM,
+    group: _Group = None,
+    async_op: bool = False,
 ) -> _Collective:
     known: list[tuple[Any, Callable[[Any, Any], Any]]] = [
         (dist.ReduceOp.SUM, operator.add),
@@ -289,7 +311,7 @@ def all_reduce(
 
 
 def broadcast(
-    tensor: torch.Tensor, src: int | None = None, group: Any = None, async_op: bool = False,
+    tensor: torch.Tensor, src: int | None = None, group: _Group = None, async_op: bool = False,
     group_src: int | None = None,
 ) -> _Collective:  # fmt: skip
     def on_host(round_: Round, channel: Channel) -> None:
@@ -307,7 +329,10 @@ def broadcast(
 
 
 def all_gather(
-    tensor_list: list[torch.Tensor], tensor: torch.Tensor, group: Any = None, async_op: bool = False
+    tensor_list: list[torch.Tensor],
+    tensor: torch.Tensor,
+    group: _Group = None,
+    async_op: bool = False,
 ) -> _Collective:
     def on_host(round_: Round, channel: Channel) -> None:
         parts = _gather(round_, channel, to_bytes(tensor), None)
@@ -318,7 +343,7 @@ def all_gather(
 
 
 def gather(
-    tensor: torch.Tensor, gather_list: Any = None, dst: int | None = None, group: Any = None,
+    tensor: torch.Tensor, gather_list: Any = None, dst: int | None = None, group: _Group = None,
     async_op: bool = False, group_dst: int | None = None,
 ) -> _Collective:  # fmt: skip
     def on_host(round_: Round, channel: Channel) -> None:
@@ -354,8 +379,17 @@ def _goes_on_device(attempt: Attempt, channel: Channel, step: str, call: _Collec
     return attempt.vote_for_device(step, channel) or call.on_host is None
 
 
-def _on_the_group(call: _Collective, wrapped: Any, args: Any, kwargs: Any) -> Any:
-    """During an attempt upstream's flags are made on the host, where NCCL cannot reach them."""
+def _on_the_group(
+    call: _Collective,
+    wrapped: Callable[..., Any],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+) -> Any:
+    """Run a collective on the group itself.
+
+    A flag that upstream has made on the host is moved to the GPU for that, if the backend needs it
+    there.
+    """
     flag = args[0] if args else kwargs.get("tensor")
     if not (isinstance(flag, torch.Tensor) and flag.is_cpu and len(call.tensors) == 1):
         return wrapped(*args, **kwargs)
@@ -370,7 +404,9 @@ def _on_the_group(call: _Collective, wrapped: Any, args: Any, kwargs: Any) -> An
     return work
 
 
-def _describe(describe: Callable[..., _Collective], args: Any, kwargs: Any) -> _Collective:
+def _describe(
+    describe: Callable[..., _Collective], args: tuple[object, ...], kwargs: dict[str, object]
+) -> _Collective:
     """Say how the host would do a call. With an argument that we do not know, it cannot."""
     known = describe.__code__.co_varnames[: describe.__code__.co_argcount]
     call = describe(*args[: len(known)], **{k: v for k, v in kwargs.items() if k in known})
@@ -379,7 +415,11 @@ def _describe(describe: Callable[..., _Collective], args: Any, kwargs: Any) -> _
 
 
 def _redirect(
-    describe: Callable[..., _Collective], wrapped: Any, _: object, args: Any, kwargs: Any
+    describe: Callable[..., _Collective],
+    wrapped: Callable[..., Any],
+    _: object,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
 ) -> Any:
     attempt = current_attempt()
     if attempt is None:

@@ -71,11 +71,11 @@ class Turn:
 
     @property
     def thread(self) -> int | None:
-        """The thread that runs it. None until that of a background save has started."""
+        """Return the thread that runs it. None until that of a background save has started."""
         return self._runner.get("thread")
 
     def claim(self) -> bool:
-        """Make it this thread's, in one step, unless it is another's."""
+        """Make the turn this thread's, in one step, unless it is another's."""
         own = threading.get_ident()
         return self._runner.setdefault("thread", own) == own
 
@@ -280,10 +280,10 @@ def give_up_async_save(save_id: str) -> None:
 
 
 class Ticket:
-    """A save or a load, from the moment that the program makes it."""
+    """A save's or a load's number and place in line, which it gets when it is called."""
 
     def __init__(self, group: Group, subject: Subject, *, in_background: bool = False) -> None:
-        """`group` is None for the world, or ALONE."""
+        """Make a ticket for a call on that group. `subject` gives the call's path and state."""
         self._group = group
         self.log: CallLog
         self._subject: Subject | None = subject
@@ -296,12 +296,12 @@ class Ticket:
         self._count = 0
 
     def begin(self) -> None:
-        """Give it its number and its place in the line. On the caller's thread."""
+        """Give the call its number and its place in the line. The caller's thread does this."""
         self._enter_in_log()
         self.turn.join()
 
     def _enter_in_log(self) -> None:
-        """Count and describe it, unless that has been done. It takes up what was cut short."""
+        """Count and describe the call, or finish doing so after an interrupt."""
         if self._subject is None:
             return
         self.log, self.turn.group = log_of(self._group), shared_group(self._group)
@@ -320,16 +320,16 @@ class Ticket:
 
     @property
     def name(self) -> str:
-        """What a rank that is in the same call also calls it, unless their traits differ."""
+        """Return what a rank that is in the same call also calls it, unless their traits differ."""
         return f"{self.number}/{hash(self.traits):x}"
 
     @property
     def note(self) -> str:
-        """The name of the note that a rank leaves in the store when it gives this call up."""
+        """Name the note that a rank leaves in the store when it gives this call up."""
         return f"{self.log.id}/{self.name}"
 
     def leave_to_stock(self) -> None:
-        """Note that it makes no rounds, but may use its group's own collectives."""
+        """Note that the call makes no rounds, but may use its group's own collectives."""
         self.turn.stock_group = self.turn.group
         self.is_settled, self.turn.group = True, None
 
@@ -346,17 +346,20 @@ class Ticket:
 
 def numbered(group: Group, subject: Subject, run: Callable[[Ticket], T]) -> T:
     """Number a call, and run it on this thread."""
-    call = Ticket(group, subject)
-    with Finally(call.end):
-        call.begin()
-        return run(call)
+    ticket = Ticket(group, subject)
+    with Finally(ticket.end):
+        ticket.begin()
+        return run(ticket)
 
 
 _NO_NUMBER = 0
 
 
 class LeftBehind(BaseException):
-    """Other ranks have gone on to a later call. Not an Exception: it is told to no peer."""
+    """Says that other ranks have gone on to a later call.
+
+    It is no Exception, so no peer is told of it.
+    """
 
     def __str__(self) -> str:
         return "another rank has left this call, and is in a later one; was it interrupted?"
@@ -399,22 +402,22 @@ class Poll:
         self.is_settled = False
 
 
-def meet(attempt: Attempt, call: Ticket | Poll) -> None:
-    """Return once all ranks are in this call, or raise LeftBehind. A collective."""
-    if isinstance(call, Poll):
-        seen = _arrive(attempt, call.log, _NO_NUMBER, call.save_ids)
-        call.lost = seen.polled & seen.unqueued
+def meet(attempt: Attempt, ticket: Ticket | Poll) -> None:
+    """Return once all ranks are in this call, or raise LeftBehind. This is a collective."""
+    if isinstance(ticket, Poll):
+        seen = _arrive(attempt, ticket.log, _NO_NUMBER, ticket.save_ids)
+        ticket.lost = seen.polled & seen.unqueued
         if seen.highest != _NO_NUMBER:
             attempt.round("earlier calls")
             raise LeftBehind
-        call.has_met = True
+        ticket.has_met = True
         return
-    seen = _arrive(attempt, call.log, call.number, stack=call.traits.stack)
+    seen = _arrive(attempt, ticket.log, ticket.number, stack=ticket.traits.stack)
     while seen.lowest != seen.highest:
-        _catch_up(attempt, call, seen.highest)
-        seen = _arrive_again(attempt, call, seen.lowest)
-    call.is_from_other_lines = seen.stack is None
-    attempt.identity = f"call {call.number}"
+        _catch_up(attempt, ticket, seen.highest)
+        seen = _arrive_again(attempt, ticket, seen.lowest)
+    ticket.is_from_other_lines = seen.stack is None
+    attempt.identity = f"call {ticket.number}"
 
 
 def _arrive(
@@ -432,16 +435,20 @@ def _arrive(
     return seen
 
 
-def _catch_up(attempt: Attempt, call: Ticket, highest: int) -> None:
+def _catch_up(attempt: Attempt, ticket: Ticket, highest: int) -> None:
     """Find which of the foremost rank's calls this one is. Raises LeftBehind unless the latest."""
     own = None
-    if call.number == highest:
-        own = {each.number: each.traits for each in list(call.log.calls) if each.number <= highest}
+    if ticket.number == highest:
+        own = {
+            each.number: each.traits for each in list(ticket.log.calls) if each.number <= highest
+        }
     theirs: dict[int, Traits] = attempt.round("earlier calls", own)
-    candidates = [number for number in sorted(theirs) if number >= call.number]
+    candidates = [number for number in sorted(theirs) if number >= ticket.number]
     # Of those that are equally alike, the first counts: without evidence, the numbers are right.
-    number = max(candidates, key=lambda each: _likeness(call.traits, theirs[each]), default=highest)
-    call.log.missed += number - call.number
+    number = max(
+        candidates, key=lambda each: _likeness(ticket.traits, theirs[each]), default=highest
+    )
+    ticket.log.missed += number - ticket.number
     if number != highest:
         raise LeftBehind
 
@@ -451,12 +458,12 @@ def _likeness(own: Traits, other: Traits) -> int:
     return sum(mine == theirs for mine, theirs in zip(own, other, strict=True))
 
 
-def _arrive_again(attempt: Attempt, call: Ticket, lowest: int) -> _Arrival:
+def _arrive_again(attempt: Attempt, ticket: Ticket, lowest: int) -> _Arrival:
     began = time.monotonic()
     try:
-        return _arrive(attempt, call.log, call.number, stack=call.traits.stack)
+        return _arrive(attempt, ticket.log, ticket.number, stack=ticket.traits.stack)
     except ChannelClosed:
         # The ranks that were left behind have not come, so it was this very call that they made.
         if lowest != _NO_NUMBER and time.monotonic() - began > attempt.root.timeout / 2:
-            call.log.missed -= call.number - lowest
+            ticket.log.missed -= ticket.number - lowest
         raise

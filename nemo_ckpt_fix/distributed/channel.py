@@ -53,12 +53,12 @@ class CloseReason(NamedTuple):
 
 
 class Generation:
-    def __init__(self, shared: Any, name: int | str, rank: int) -> None:
+    def __init__(self, shared: dist.Store, name: int | str, rank: int) -> None:
         self._shared, self._name, self._rank = shared, name, rank
         self.store = dist.PrefixStore(str(name), shared)
 
     @classmethod
-    def join(cls, shared: Any, rank: int) -> "Generation":
+    def join(cls, shared: dist.Store, rank: int) -> "Generation":
         for number in itertools.count():
             found = cls(shared, number, rank)
             if found.has("over"):
@@ -74,7 +74,10 @@ class Generation:
         return bool(self.store.check([key]))
 
     def end(self, own: CloseReason) -> CloseReason:
-        """The first verdict counts: later ranks only see that first one leave."""
+        """End this generation, and return the first rank's reason.
+
+        Later ranks only see that rank leave.
+        """
 
         def ask() -> CloseReason:
             if self.store.add("verdicts", 1) == 1:
@@ -88,11 +91,11 @@ class Generation:
         return own
 
     def is_stale(self) -> bool:
-        """Whether it turned out to be an earlier job's, or an earlier channel's."""
+        """Say whether this generation has turned out to be an earlier job's or channel's."""
         return self._appears(self.store, "stale", 0)
 
     def has_left(self, rank: int) -> bool:
-        """A rank that is alive says so when it finds its channel broken."""
+        """Say whether that rank has closed the channel itself, which shows that it is alive."""
         return self._appears(self.store, f"left/{rank}", BRIEFLY)
 
     def leave_note(self, name: str) -> None:
@@ -107,7 +110,7 @@ class Generation:
         return self._appears(self._shared, f"{int(self._name) + 1}/joined", seconds)
 
     @staticmethod
-    def _appears(store: Any, key: str, seconds: float) -> bool:
+    def _appears(store: dist.Store, key: str, seconds: float) -> bool:
         give_up = time.monotonic() + seconds
         with suppress(RuntimeError, OSError):
             while not within(BRIEFLY, lambda: store.check([key])):
@@ -119,7 +122,7 @@ class Generation:
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
-    """Such as "rank 3" or "ranks 0-7, 12", kept short."""
+    """Name some ranks briefly, as in "rank 3" or "ranks 0-7, 12"."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][1] == rank - 1:
@@ -224,14 +227,17 @@ LAST = "last"
 
 
 class ChannelClosed(BaseException):
-    """A peer is dead, late or unlike us. Not an Exception, which upstream might swallow."""
+    """Says that a peer is dead, late or has other settings.
 
-    def __init__(self, verdict: CloseReason) -> None:
-        super().__init__(verdict)
-        self.verdict = verdict
+    It is no Exception, which upstream might swallow.
+    """
+
+    def __init__(self, reason: CloseReason) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
     def __str__(self) -> str:
-        return self.verdict.text
+        return self.reason.text
 
 
 class _Message(NamedTuple):
@@ -239,7 +245,7 @@ class _Message(NamedTuple):
     step: str | None
     value: Any
     report: FailureReport | None
-    patient: bool
+    retry_on_step_mismatch: bool
     #: Which save or load the step belongs to.
     identity: str = ""
 
@@ -256,7 +262,10 @@ def whichever(first: Any, second: Any) -> Any:
 
 
 def subtrees(index: int, size: int) -> list[range]:
-    """The ranks under each child of a rank, nearest first. Each range starts with the child."""
+    """Return the ranks under each child of a rank, nearest first.
+
+    Each range starts with the child.
+    """
     found = []
     step = 1
     while not index & step and index + step < size:
@@ -314,19 +323,22 @@ class Channel:
         merge: Merge = whichever,
         split: Split | None = None,
         report: FailureReport | None = None,
-        patient: bool = False,
+        retry_on_step_mismatch: bool = False,
         identity: str = "",
     ) -> tuple[Any, FailureReport | None]:
         """Merge every rank's value in rank order, and give each the result or the failure report.
 
         `split` cuts the result down to what a range of ranks needs. Ranks at different steps are a
-        failure, unless one of them is `patient`: then the round is void, and all make it again.
+        failure, unless one of them has `retry_on_step_mismatch`. Then the round is void, and all
+        make it again.
         """
         give_up = time.monotonic() + self.timeout
         while True:
             if self.closed:
                 raise ChannelClosed(self.closed)
-            own = _Message(step, value, report, patient and time.monotonic() < give_up, identity)
+            own = _Message(
+                step, value, report, retry_on_step_mismatch and time.monotonic() < give_up, identity
+            )
             try:
                 result = self._await(partial(self._round, own, merge, split), step)
             except ChannelClosed as error:
@@ -340,8 +352,10 @@ class Channel:
             time.sleep(_PAUSE_AFTER_VOID)
 
     def _await(self, round_: Callable[[float], _Message], step: str) -> _Message:
-        """On another thread. Neither gloo nor the store can be interrupted, and the peers may be
-        in a signal's handler, waiting for this rank to run its own.
+        """Make a round on another thread, and wait for it.
+
+        Neither gloo nor the store can be interrupted, and the peers may be in a signal's handler,
+        waiting for this rank to run its own.
         """
         if self.size == 1:
             return round_(0)
@@ -369,7 +383,7 @@ class Channel:
         return result
 
     def _drain(self, limit: float) -> None:
-        """In order, so that a handler's round follows the one that it has interrupted."""
+        """Make the queued rounds in order: a handler's follows the one that it has interrupted."""
         if not self._turn.acquire(timeout=limit):
             return
         try:
@@ -414,13 +428,16 @@ class Channel:
                 else:
                     send(child[0], message)
             if message.step == LAST and not message.report:
-                self._part(parent, deadline)
+                self._acknowledge_to_root(parent, deadline)
         finally:
             self.monitor.wait = None
         return message
 
-    def _part(self, parent: int, deadline: float) -> None:
-        """The round has succeeded, so a peer that is lost now fails only the next one."""
+    def _acknowledge_to_root(self, parent: int, deadline: float) -> None:
+        """Tell the root that this rank has the result.
+
+        A peer that is lost now fails only the next round.
+        """
         for child in self._below:
             with suppress(RuntimeError, OSError):
                 self.link.receive(child[0], deadline)
@@ -429,23 +446,30 @@ class Channel:
                 self.link.send(parent, b".", deadline)
 
     def _join(self, own: _Message, other: _Message, peer: int, merge: Merge) -> _Message:
-        patient = own.patient or other.patient
+        retry_on_step_mismatch = own.retry_on_step_mismatch or other.retry_on_step_mismatch
         reports = [each.report for each in (own, other) if each.report]
         if reports:
-            return _Message(own.step, None, reduce(operator.or_, reports), patient)
+            return _Message(own.step, None, reduce(operator.or_, reports), retry_on_step_mismatch)
         if (own.step, own.identity) == (other.step, other.identity) and own.step is not None:
-            return own._replace(value=merge(own.value, other.value), patient=patient)
-        if patient:
-            return _Message(None, None, None, patient)
+            return own._replace(
+                value=merge(own.value, other.value), retry_on_step_mismatch=retry_on_step_mismatch
+            )
+        if retry_on_step_mismatch:
+            return _Message(None, None, None, retry_on_step_mismatch)
         theirs, ours = (each.place(in_full=own.identity != other.identity) for each in (other, own))
         text = f"is at {theirs} while rank {self.rank} is at {ours}"
-        return _Message(own.step, None, FailureReport((Failure(self.ranks[peer], text),)), patient)
+        return _Message(
+            own.step,
+            None,
+            FailureReport((Failure(self.ranks[peer], text),)),
+            retry_on_step_mismatch,
+        )
 
     def close(self, error: BaseException) -> CloseReason:
         """Hang up, so that no peer waits for this rank. Returns what all ranks will say."""
         text = f"rank {self.rank} was interrupted by {type(error).__name__}"
         own = CloseReason(text, is_abandoned=True)
-        own = (error.verdict if isinstance(error, ChannelClosed) else own)._replace(call=self.call)
+        own = (error.reason if isinstance(error, ChannelClosed) else own)._replace(call=self.call)
         # Not by `closed`: an interrupt may have cut an earlier try short.
         if self.size > 1 and not self._has_hung_up:
             self.closed = self.closed or own

@@ -41,7 +41,7 @@ _STORE_VALUE = 4 << 20
 
 
 def blocks(rank: int, size: int) -> dict[int, range]:
-    """The small groups that a rank belongs to, by level."""
+    """Return the small groups that a rank belongs to, by level."""
     found = {}
     for level in itertools.count():
         stride = 1 << (level * _LEVEL_BITS)
@@ -59,15 +59,18 @@ def _left(deadline: float) -> timedelta:
 
 
 class GlooLink:
-    """Built on bare gloo backends, which torch's group numbering knows nothing of.
+    """Passes bytes over bare gloo backends, which torch's numbering of groups knows nothing of.
 
     A group's own CPU backend is never borrowed: a time-out closes all of its connections.
     """
 
     def __init__(
-        self, store: Any, rank: int, size: int, timeout: float, address: str | None
+        self, store: dist.Store, rank: int, size: int, timeout: float, address: str | None
     ) -> None:
-        """With no address, torch goes by GLOO_SOCKET_IFNAME or the host's name."""
+        """Connect to the neighbours.
+
+        With no address, torch goes by GLOO_SOCKET_IFNAME or the host's name.
+        """
         self._rank = rank
         self._blocks = blocks(rank, size)
         self._groups = {
@@ -79,7 +82,9 @@ class GlooLink:
         }  # fmt: skip
 
     @staticmethod
-    def _connect(store: Any, rank: int, size: int, timeout: float, address: str | None) -> Any:
+    def _connect(
+        store: dist.Store, rank: int, size: int, timeout: float, address: str | None
+    ) -> Any:
         gloo: Any = dist.ProcessGroupGloo
         if address is None:
             return gloo(store, rank, size, timedelta(seconds=timeout))
@@ -90,7 +95,7 @@ class GlooLink:
 
     @classmethod
     def probe(cls, address: str | None = None) -> str:
-        """Why gloo cannot listen on this machine, or ""."""
+        """Return why gloo cannot listen on this machine, or "" if it can."""
         try:
             cls._connect(dist.HashStore(), 0, 1, 10, address)
         except Exception as error:
@@ -142,7 +147,10 @@ class GlooLink:
 
 
 class StoreLink:
-    """Mailboxes in the rendezvous store: slow, but there before gloo is, and where it cannot be."""
+    """Passes bytes through the rendezvous store.
+
+    That is slow, but works before gloo does, and without it.
+    """
 
     def __init__(self, store: Any, rank: int) -> None:
         self._store, self._rank = store, rank
@@ -179,7 +187,7 @@ class StoreLink:
         return value
 
     def close(self) -> None:
-        """All that wait here see that the generation is over."""
+        """Do nothing, since the ranks that wait here see that the generation is over."""
 
 
 #: Descriptor and inode of each socket that a link has opened.
@@ -187,7 +195,10 @@ _sockets: set[tuple[int, int]] = set()
 
 
 def route_to(host: str | None) -> str | None:
-    """This machine's address on the way to that host, unless that is loopback. Sends nothing."""
+    """Return this machine's address on the way to that host, unless that is loopback.
+
+    Sends nothing.
+    """
     with suppress(OSError, ValueError):
         family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as probe:
@@ -198,11 +209,11 @@ def route_to(host: str | None) -> str | None:
 
 
 def named_address() -> str | None:
-    """The address that torch would choose, unless that serves this machine only."""
+    """Return the address that torch would choose, unless that serves this machine only."""
     return route_to(socket.gethostname())
 
 
-def host_of(store: Any) -> str | None:
+def host_of(store: dist.Store) -> str | None:
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return getattr(store, "host", None)
@@ -210,7 +221,10 @@ def host_of(store: Any) -> str | None:
 
 @contextmanager
 def kept_from_children() -> Iterator[None]:
-    """For connections made meanwhile. A data loader's copy of one would hide this rank's death."""
+    """Keep the connections that are made meanwhile out of forked children.
+
+    A data loader's copy of one would hide this rank's death.
+    """
     before = _open_sockets()
     yield
     now = _open_sockets()
@@ -268,13 +282,13 @@ def _new_channel(
 
 
 def alone(timeout: float | None = None) -> Channel:
-    """A channel of this rank only. Its rounds send nothing."""
+    """Return a channel of this rank only. Its rounds send nothing."""
     rank, timeout = log.rank(), timeout or settings.current().timeout or DEFAULT_TIMEOUT
     return _new_channel([rank], rank, timeout, Generation(dist.HashStore(), 0, rank))
 
 
 def channel_of(
-    group: Any, timeout: float | None = None, call: str = "", awaited: str = ""
+    group: dist.ProcessGroup, timeout: float | None = None, call: str = "", awaited: str = ""
 ) -> Channel:
     """Return a group's channel. The first call, and the first after a break, is a collective.
 
@@ -312,19 +326,19 @@ def _existing_channel(group: dist.ProcessGroup | None) -> Channel | None:
     return connection.channel if connection else None
 
 
-def leave_note(group: Any, name: str) -> None:
+def leave_note(group: dist.ProcessGroup | None, name: str) -> None:
     """Tell the ranks that wait for this one in a call, or for an async save, to stop waiting."""
     if channel := _existing_channel(group):
         channel.generation.leave_note(name)
 
 
-def has_note(group: Any, name: str) -> bool:
+def has_note(group: dist.ProcessGroup | None, name: str) -> bool:
     channel = _existing_channel(group)
     return channel is not None and channel.generation.has_note(name)
 
 
-def subgroup_of(root: Channel, group: Any) -> Channel | None:
-    """None unless this rank is a member, and all of its members are in `root`."""
+def subgroup_of(root: Channel, group: dist.ProcessGroup) -> Channel | None:
+    """Return a smaller group's channel, or None unless it has this rank and lies within `root`."""
     if dist.get_rank(group) < 0:
         return None
     ranks = tuple(dist.get_process_group_ranks(group))
@@ -343,14 +357,14 @@ def subgroup_of(root: Channel, group: Any) -> Channel | None:
 
 
 def was_given_up_earlier(channel: Channel, waited: float) -> bool:
-    """After a call's first round has failed: did the peers hang up in a call that this rank missed?
+    """Say whether the peers have hung up in an earlier call, which this rank has missed.
 
     If so they will open a new channel for this one. If this rank is merely late, they have left.
     """
-    verdict, limit = channel.closed, channel.timeout / 2
-    if verdict is None or verdict.lost is not None or waited > limit:
+    reason, limit = channel.closed, channel.timeout / 2
+    if reason is None or reason.lost is not None or waited > limit:
         return False
-    return verdict.call != channel.call or channel.generation.has_successor(min(limit, 10))
+    return reason.call != channel.call or channel.generation.has_successor(min(limit, 10))
 
 
 def _digest(ranks: Sequence[int]) -> str:
@@ -371,8 +385,8 @@ def timeout_of(group: Any) -> float:
     return float(max(found, default=DEFAULT_TIMEOUT))
 
 
-def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
-    """Start a store on the first rank, and connect the others to it. A collective."""
+def _start_store(group: dist.ProcessGroup, ranks: list[int], timeout: float) -> Any:
+    """Start a store on the first rank, and connect the others to it. This is a collective."""
     # Distributions that build torch with MPI may leave libuv out.
     connect = partial(dist.TCPStore, timeout=timedelta(seconds=timeout), use_libuv=False)
     own = connect("localhost", 0, is_master=True) if dist.get_rank() == ranks[0] else None
@@ -385,7 +399,12 @@ def _start_store(group: Any, ranks: list[int], timeout: float) -> Any:
 
 
 def _open(
-    connection: _Connection, ranks: list[int], store: Any, timeout: float, call: str, awaited: str
+    connection: _Connection,
+    ranks: list[int],
+    store: dist.Store,
+    timeout: float,
+    call: str,
+    awaited: str,
 ) -> Channel:
     if len(ranks) == 1:
         connection.channel = connection.channel or alone(timeout)
@@ -403,7 +422,7 @@ def _open(
             _set_up(channel, host_of(store), partial(setattr, connection, "channel", channel))
         except ChannelClosed as error:
             if not generation.is_stale():
-                raise ChannelClosed(channel.closed or error.verdict) from None
+                raise ChannelClosed(channel.closed or error.reason) from None
         else:
             return channel
 
@@ -461,8 +480,8 @@ def _connect_gloo(channel: Channel, addresses: list[str | None]) -> None:
 
     def vote(problem: str) -> str | None:
         own = f"rank {channel.rank}: {problem}" if problem else None
-        verdict: str | None = channel.exchange("connect gloo", own)[0]
-        return verdict
+        reason: str | None = channel.exchange("connect gloo", own)[0]
+        return reason
 
     def connect() -> GlooLink:
         store = dist.PrefixStore(str(number), channel.generation.store)
@@ -491,7 +510,10 @@ def _connect_gloo(channel: Channel, addresses: list[str | None]) -> None:
 
 
 def _disown() -> None:
-    """A forked child must never destroy a link: gloo would wait for threads that it lacks."""
+    """Leak the connections in a forked child.
+
+    To destroy one, gloo would wait for threads that the child lacks.
+    """
     for connection in _connections.values():
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
     _connections.clear()

@@ -33,7 +33,7 @@ class Failure(NamedTuple):
     stock: tuple[type, ...] = ()
 
     def rebuild(self) -> BaseException:
-        """The original error, as far as it can cross processes."""
+        """Return the original error, as far as it can cross processes."""
         remote = RemoteTraceback(f"on rank {self.rank}:\n{self.trace or self.text}")
         with suppress(Exception):
             error = errors.unpack(self.packed)
@@ -68,12 +68,12 @@ class FailureReport:
         return "; ".join(f"rank {each.rank}: {each.text}" for each in self.failures) or "unknown"
 
     def as_on_stock(self) -> list[BaseException | type]:
-        """What stock would have raised, for a rank that has not seen that itself."""
+        """Return what stock would have raised, for a rank that has not seen that itself."""
         causes = {each.rank: each.rebuild() for each in self.failures}
         kinds = [kind for each in self.failures for kind in each.stock]
         own = [causes[each.rank] for each in self.failures if each.stock != (CheckpointException,)]
         held = {rank: (cause, traceback.StackSummary()) for rank, cause in causes.items()}
-        wrapped = [CheckpointException(str(self), held)] * (CheckpointException in kinds)
+        wrapped = [CheckpointException(str(self), held)] if CheckpointException in kinds else []
         ordinary = [e for e in own if isinstance(e, Exception) and type(e) is not RemoteTraceback]
         return [*ordinary, *wrapped, *kinds]
 
@@ -101,7 +101,7 @@ class FailureReport:
 
 
 def interruption(error: BaseException | None, rank: int) -> BaseException | None:
-    """An exception of this rank that steers control, as SystemExit does, even if torch holds it."""
+    """Return this rank's KeyboardInterrupt, SystemExit or the like, even if torch has held it."""
     if isinstance(error, CheckpointException):
         for culprit, (cause, _) in error.failures.items():
             if culprit == rank or cause.__traceback__ is not None:
@@ -111,7 +111,7 @@ def interruption(error: BaseException | None, rank: int) -> BaseException | None
 
 
 def original(error: BaseException) -> BaseException:
-    """The error without our own markings."""
+    """Return the error without our own markings."""
     while isinstance(error, NotRetryable | Retryable | InsideCollective) and error.__cause__:
         error = error.__cause__
     return error

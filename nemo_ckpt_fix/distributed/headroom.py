@@ -1,4 +1,4 @@
-"""Room on the GPU for NCCL, which allocates outside PyTorch's cache."""
+"""Makes room on the GPU for NCCL, which allocates outside PyTorch's cache."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,12 +11,12 @@ from ..settings import MIB
 
 
 def for_nccl(warm: bool = False) -> int:
-    """The bytes to leave free. A collective that has run before needs little more."""
+    """Return the bytes to leave free. A collective that has run before needs little more."""
     return settings.current().headroom_mb * MIB // (8 if warm else 1)
 
 
 def make_room(needed: int) -> bool:
-    """Whether that much is free. The cache is released only if not: refilling it costs time."""
+    """Say whether that many bytes are free, after releasing PyTorch's cache if they were not."""
     if not torch.cuda.is_initialized():
         return True
     before, _ = torch.cuda.mem_get_info()
@@ -40,9 +40,9 @@ def warm_up(groups: Iterable[Any] | None) -> None:
         size = dist.get_world_size(group)
         # NCCL connects each algorithm on its first use, and picks one by operation and size.
         for count in (1, 4 * MIB // size):
-            whole = torch.zeros(count * size, device="cuda")
+            gathered = torch.zeros(count * size, device="cuda")
             part = torch.zeros(count, device="cuda")
-            dist.all_reduce(whole, group=group)
-            dist.all_gather_into_tensor(whole, part, group=group)
-            dist.reduce_scatter_tensor(part, whole, group=group)
+            dist.all_reduce(gathered, group=group)
+            dist.all_gather_into_tensor(gathered, part, group=group)
+            dist.reduce_scatter_tensor(part, gathered, group=group)
         torch.cuda.synchronize()

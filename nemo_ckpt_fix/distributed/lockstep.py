@@ -94,7 +94,7 @@ class LockStep:
                 self._run_quietly(self.rollback)
                 self._raise_lost_contact(error, None)
             except ChannelClosed as error:
-                if is_outermost and error.verdict.is_of_another_call(name):
+                if is_outermost and error.reason.is_of_another_call(name):
                     if place.awaits_peers:
                         continue
                     # This rank may have missed that call, and joined it in place of its next.
@@ -121,7 +121,7 @@ class LockStep:
     def _name(self) -> str:
         return f"{self.what} {self.ticket.name}" if self.ticket else self.what
 
-    def _root(self, group: Group) -> Channel:
+    def _root(self, group: Any) -> Channel:
         if group is ALONE:
             return connect.alone()
         outer = current_attempt()
@@ -174,7 +174,10 @@ class LockStep:
                 result, _ = attempt.root.exchange("cleaned up", own)
 
     def _run_quietly(self, step: Callable[[], object] | None) -> object:
-        """Peers wait for our next round, and the caller for the error that began all this."""
+        """Take a step of cleaning up, and only log its error.
+
+        Peers are waiting for our next round, and the caller for the error that began all this.
+        """
         try:
             return step() if step else None
         except Exception as error:

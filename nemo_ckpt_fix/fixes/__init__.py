@@ -1,1 +1,1 @@
-"""Thin adapters: the only code that knows Apex, Megatron or nvidia-resiliency-ext."""
+"""Adapts the package to each upstream. Only this code knows Apex, Megatron or a framework."""

@@ -1,4 +1,4 @@
-"""Apex's DistributedFusedAdam.state_dict(), format 2, without its need for GPU memory."""
+"""Runs Apex's DistributedFusedAdam.state_dict(), format 2, without its need for GPU memory."""
 
 import inspect
 from types import ModuleType
@@ -75,7 +75,7 @@ def _begin(adam: Any, attempt: Attempt) -> tuple[dict[str, Any], Outputs]:
 
 
 def _like(param: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Left unfilled, as the fragments cover every element."""
+    """Make a host tensor of a parameter's shape. It is left unfilled, as the fragments cover it."""
     if param.is_contiguous():  # empty_like would make a quantized parameter unpack on the GPU.
         return prefer_huge_pages(torch.empty(param.shape, dtype=dtype, device="cpu"))
     return torch.empty_like(param, dtype=dtype, device="cpu")

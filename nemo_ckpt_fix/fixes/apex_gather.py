@@ -10,7 +10,7 @@ from .. import settings
 from ..distributed import headroom
 from ..distributed.attempt import Attempt, to_bytes
 from ..settings import MIB
-from ..transfer.host_copy import HostCopy, Target
+from ..transfer.host_copy import HostCopy, HostTarget
 
 #: Key in the state dict -> attribute of a bucket.
 STATES = {"param": "params_shard", "exp_avg": "exp_avg_shard", "exp_avg_sq": "exp_avg_sq_shard"}
@@ -34,7 +34,7 @@ class _Window(NamedTuple):
     stop: int
 
     def overlaps(self, ranks: range) -> Iterator[tuple[Any, int, int, slice]]:
-        """Fragment, rank, offset in that rank's window, and the elements of the parameter."""
+        """Yield each fragment in these ranks' windows, with its rank, offset and elements."""
         size = self.bucket.shard_size
         for fragment in self.bucket.fragments:
             begin, end = fragment.bucket_range
@@ -111,7 +111,7 @@ class Gather:
             rows = torch.frombuffer(joined, dtype=rows.dtype)
         tensors = self._outputs.tensors
         targets = [
-            Target(
+            HostTarget(
                 rank * width + offset, tensors[each.param_group_id, each.param_id][key][elements]
             )
             for each, rank, offset, elements in places
@@ -119,7 +119,7 @@ class Gather:
         host_copy.fetch(rows, targets)
 
     def _own(self, window: _Window, key: str, scratch: torch.Tensor) -> torch.Tensor:
-        """This rank's values for the window: its shard itself, or worked out in `scratch`.
+        """Return this rank's values for the window: its shard itself, or worked out in `scratch`.
 
         Each step is exact, or rounds as IEEE says, so the CPU and the GPU give the same bits.
         """

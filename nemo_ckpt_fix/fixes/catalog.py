@@ -106,7 +106,7 @@ ENGINE = Engine(HOOKS)
 
 
 def chosen(settings: Settings) -> frozenset[str]:
-    """The fixes that the settings leave switched on."""
+    """Return the fixes that the settings leave switched on."""
     enabled = (frozenset(FIXES) - OPT_IN) | _named("ENABLE", settings.enable)
     return enabled - _named("DISABLE", settings.disable)
 

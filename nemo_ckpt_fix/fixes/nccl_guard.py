@@ -9,10 +9,13 @@ import functools
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..patching import gates
 from ..patching.patch import Patch, replaces
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 #: The names differ between releases of torch.
 _COLLECTIVES = (
@@ -35,13 +38,16 @@ PROCESS_GROUP = Patch(_gate)
 
 
 def guard(method: Any) -> Callable[..., Any]:
-    """A plain closure: binding a wrapt wrapper to a group takes several microseconds a call."""
+    """Wrap a group's method in a plain closure.
+
+    A wrapt wrapper would take several microseconds a call.
+    """
     name = method.__name__
     # Each peer has a connection of its own.
     by_peer = name in ("send", "recv")
 
     @functools.wraps(method)
-    def guarded(group: Any, *args: Any, **kwargs: Any) -> Any:
+    def guarded(group: "ProcessGroup", *args: object, **kwargs: object) -> Any:
         use = (name, *args[1:2]) if by_peer else name
         if use not in _used.get(id(group), ()):
             _first_use(group, use)
@@ -54,7 +60,7 @@ for _name in _COLLECTIVES:
     replaces(f"ProcessGroup.{_name}", PROCESS_GROUP, optional=True)(guard)
 
 
-def _first_use(group: Any, use: object) -> None:
+def _first_use(group: "ProcessGroup", use: object) -> None:
     import torch
 
     from ..distributed import headroom

@@ -1,1 +1,4 @@
-"""Records, index and marker: building, parsing and checking. Imports no torch."""
+"""Builds, parses and checks what a checkpoint holds: records, index and seal.
+
+It imports no torch.
+"""

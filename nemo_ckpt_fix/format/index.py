@@ -1,4 +1,4 @@
-"""The index, .metadata: which records a checkpoint has, and where each lies.
+"""Reads the index, .metadata, which says which records a checkpoint has, and where each lies.
 
 The functions that take an index take torch's Metadata, or the stubs that stand for it.
 """
@@ -85,7 +85,7 @@ def is_one_pickle(data: bytes) -> bool:
 
 
 def holds_common_state(stream: IO[bytes]) -> bool:
-    """Whether an index is known to have COMMON_KEY. Nothing is unpickled."""
+    """Say whether an index is known to have COMMON_KEY. Nothing is unpickled."""
     with suppress(Damage, Unknown):
         for at in range(0, pickles.find_end(stream), _CHUNK):
             stream.seek(at)
@@ -142,6 +142,6 @@ def _is_tiled(tensor: Any) -> bool:
     for chunk in tensor.chunks:
         volume += (own := math.prod(chunk.sizes))
         spans = zip(chunk.offsets, chunk.sizes, tensor.size, strict=False)
-        for axis, (start, length, whole) in enumerate(spans):
-            moments[axis] += own * (2 * start + length - whole)
+        for axis, (start, length, extent) in enumerate(spans):
+            moments[axis] += own * (2 * start + length - extent)
     return volume == math.prod(tensor.size) and not any(moments)

@@ -1,4 +1,4 @@
-"""A commit's journal: all that another process needs to finish the commit."""
+"""Reads and writes a commit's journal, which has all that another process needs to finish it."""
 
 import json
 import os

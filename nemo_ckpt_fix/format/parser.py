@@ -85,12 +85,12 @@ def check_record(
         return False
     if layout and source.crc(offset + len(layout.head), layout.size) == layout.crc:
         return True
-    with Record(source.read, offset, length) as record:
+    with ZipRecord(source.read, offset, length) as record:
         return record.check(skip="data/" if skip_data else "")
 
 
 class Layout(NamedTuple):
-    """Of a record that holds one contiguous tensor and nothing else."""
+    """Describes a record that holds one contiguous tensor and nothing else."""
 
     #: All that comes before the data. It is the same in every record of this dtype and shape.
     head: bytes
@@ -133,8 +133,11 @@ class _Slice(io.RawIOBase):
         return data
 
 
-class Record:
-    """A context in which whatever damage makes zipfile or pickle raise becomes Damage."""
+class ZipRecord:
+    """A record, opened as a zip.
+
+    Within its `with` block, errors of zipfile and pickle become Damage.
+    """
 
     def __init__(self, read: Read, offset: int, length: int) -> None:
         self._stream = _Slice(read, offset, length)
@@ -142,10 +145,10 @@ class Record:
         self._named: dict[str, zipfile.ZipInfo] = {}
 
     @classmethod
-    def of(cls, data: bytes | memoryview) -> "Record":
+    def of(cls, data: bytes | memoryview) -> "ZipRecord":
         return cls(Memory(data).read, 0, len(data))
 
-    def __enter__(self) -> "Record":
+    def __enter__(self) -> "ZipRecord":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -159,7 +162,10 @@ class Record:
             raise Damage(f"no whole record: damaged, or another save's ({error})") from None
 
     def _entries(self) -> dict[str, zipfile.ZipInfo]:
-        """By name, without the folder that they are all in. None at all if it is no zip."""
+        """Return the zip's entries by name, without their common folder.
+
+        A legacy record has none.
+        """
         if self._named or self._bytes(0, len(_LEGACY)) == _LEGACY:
             return self._named
         if not self._was_a_zip():
@@ -175,7 +181,7 @@ class Record:
         return self._named
 
     def _was_a_zip(self) -> bool:
-        """Whether it begins or ends as one, or is what a write that was lost leaves of one."""
+        """Say whether the record begins or ends as a zip, or is as blank as a lost write."""
         length = self._stream.seek(0, io.SEEK_END)
         start, end = self._bytes(0, 22), self._bytes(max(length - 22, 0), 22)
         is_blank = not (start + end).strip(b"\0")
@@ -203,7 +209,10 @@ class Record:
         return any(entry.CRC for entry in self._entries().values())
 
     def check(self, skip: str = "") -> bool:
-        """Every header and CRC, but the data of entries under `skip`. False if it has no CRCs."""
+        """Check every header and CRC, but for the data of entries under `skip`.
+
+        Returns False if the record has no CRCs.
+        """
         if not self.has_crcs():
             return False
         for name, entry in self._entries().items():
@@ -213,7 +222,7 @@ class Record:
         return True
 
     def _value(self) -> Any:
-        """Return what it holds, as stubs. A long pickle is no bare tensor, and is not read."""
+        """Return the record's value, as stubs. A long pickle is no bare tensor, and is not read."""
         entry = self._entries().get("data.pkl")
         if entry is None or entry.file_size > _MAX_PICKLE:
             return pickles.Stub()
@@ -223,7 +232,10 @@ class Record:
         return pickles.Stub()
 
     def layout(self) -> Layout | None:
-        """None for anything but one contiguous tensor. Checks all but the data's CRC."""
+        """Return the layout of a record of one contiguous tensor, or else None.
+
+        All but the data's CRC is checked.
+        """
         entries, has_crcs = self._entries(), self.check(skip="data/")
         data = [entry for name, entry in entries.items() if name.startswith("data/")]
         if len(data) != 1 or data[0].compress_type:
@@ -251,7 +263,10 @@ class Record:
         return None
 
     def plain(self, dtype: str, shape: tuple[int, ...]) -> Layout | None:
-        """layout(), if it holds such a tensor. One that is framed as ours are is not parsed."""
+        """Return the layout, if the record holds such a tensor.
+
+        One that is framed as ours are is not parsed.
+        """
         length = self._stream.seek(0, io.SEEK_END)
         size = math.prod(shape) * DTYPES[dtype][1] if dtype in DTYPES else 0
         if 0 < size < length and len(shape) <= _MAX_AXES:
@@ -265,7 +280,7 @@ class Record:
         return found if found and (found.dtype, found.size) == (dtype, size) else None
 
     def integers(self, *keys: str) -> dict[str, int]:
-        """Read those of the keys that it has, from a record of a dict of one-number tensors."""
+        """Read some keys from a record of a dict of one-number tensors, as far as it has them."""
         self.check()
         tensors, found = self._value(), {}
         for key in keys:
@@ -297,7 +312,10 @@ def _dtype_of(tensor: Any) -> str:
 
 
 class Layouts:
-    """Parsing a record takes far longer than seeing that it begins as an earlier one did."""
+    """Remembers layouts.
+
+    Parsing a record takes far longer than seeing that it begins as another did.
+    """
 
     def __init__(self) -> None:
         self._by_length: dict[int, list[Layout]] = {}
@@ -310,7 +328,7 @@ class Layouts:
                 at = len(layout.head) + layout.size + 4
                 crc = int.from_bytes(record[at : at + 4], "little")
                 return layout if layout.crc is None else Layout(*layout[:4], crc)
-        with Record.of(record) as parsed:
+        with ZipRecord.of(record) as parsed:
             found = parsed.layout()
         known[:] = [*known[-7:], found] if found else known
         return found

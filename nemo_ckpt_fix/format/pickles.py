@@ -25,7 +25,10 @@ _COUNTED = {
 
 @functools.cache
 def _harmless() -> re.Pattern[bytes]:
-    """A run of opcodes that need no second thought. A loop in Python would take minutes."""
+    """Return a pattern for a run of opcodes that need no check.
+
+    A loop in Python would take minutes.
+    """
     codes: dict[int, bytes] = {}
     for code, each in _OPCODES.items():
         if each.name not in ("STOP", "PUT", "LONG_BINPUT", "FRAME", "GLOBAL", "INST"):
@@ -78,24 +81,24 @@ class Stub:
     #: Its items, if it is a subclass of dict.
     entries: dict[Any, Any] | None = None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self.args = args
 
-    def __call__(self, *args: Any) -> "Stub":
+    def __call__(self, *args: object) -> "Stub":
         return Stub(*args)
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
             vars(self).update(state)
         else:
             self.state = state
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         if self.entries is None:
             self.entries = {}
         self.entries[key] = value
 
-    def extend(self, values: Any) -> None:
+    def extend(self, values: object) -> None:
         """Lets a subclass of list be read. Its items are not needed."""
 
 
@@ -114,7 +117,7 @@ class _Restricted(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         return self._stand_in(module, name)
 
-    def persistent_load(self, identity: Any) -> Any:
+    def persistent_load(self, identity: object) -> Any:
         return identity
 
 

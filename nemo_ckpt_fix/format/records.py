@@ -1,4 +1,4 @@
-"""torch.save records: the framing that makes one of a tensor's data, and its CRC.
+"""Frames a tensor's data as a torch.save record, and computes its CRC.
 
 A record is a zip archive without compression. Its data's CRC comes after the data, so a tensor
 can be streamed into the file piece by piece, and the rest depends on dtype and shape alone.
@@ -28,7 +28,10 @@ _ZLIB_KEEPS_THE_GIL = 5 << 10
 
 
 def checksum(data: memoryview | bytes) -> int:
-    """Keeps the GIL for small data: handing it back and forth would cost training more."""
+    """Compute a CRC.
+
+    For small data it keeps the GIL, since handing that over would cost training more.
+    """
     if len(data) > _QUICK:
         return crc32(data)
     value = 0
@@ -38,7 +41,7 @@ def checksum(data: memoryview | bytes) -> int:
 
 
 def _times(a: int, b: int) -> int:
-    """The product of two polynomials modulo CRC-32's, whose bits run from the top."""
+    """Return the product of two polynomials modulo CRC-32's, whose bits run from the top."""
     product = 0
     for bit in range(31, -1, -1):
         if a >> bit & 1:
@@ -49,12 +52,12 @@ def _times(a: int, b: int) -> int:
 
 @functools.cache
 def _shift(bit: int) -> int:
-    """x to the power of 8 * 2**bit, which moves a CRC past 2**bit bytes."""
+    """Return x to the power of 8 * 2**bit, which moves a CRC past 2**bit bytes."""
     return _times(_shift(bit - 1), _shift(bit - 1)) if bit else 1 << 23
 
 
 def join_crcs(first: int, second: int, second_length: int) -> int:
-    """The CRC of two pieces end to end, so that threads can each take a piece."""
+    """Return the CRC of two pieces end to end, so that threads can each take a piece."""
     for bit in range(second_length.bit_length()):
         if second_length >> bit & 1:
             first = _times(_shift(bit), first)
@@ -116,7 +119,7 @@ def _pickled(dtype: str, shape: tuple[int, ...]) -> bytes:
 
 
 def _fields(name: bytes, flags: int, crc: int, size: int, extra: bytes) -> bytes:
-    """What the local and the central header of an entry have in common."""
+    """Return what the local and the central header of an entry have in common."""
     return struct.pack("<5H3I2H", 45, flags, 0, 0, 33, crc, size, size, len(name), len(extra))
 
 

@@ -1,4 +1,7 @@
-"""Safetensors files. They have no checksum, so only their header and length can be checked."""
+"""Checks safetensors files.
+
+They have no checksum, so only their header and length can be checked.
+"""
 
 from ..errors import Damage, Unknown
 from . import text

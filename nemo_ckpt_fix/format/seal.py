@@ -1,4 +1,4 @@
-"""The seal: what a save records about itself, after the pickle in its index.
+"""Reads and writes the seal, which a save records about itself after the pickle in its index.
 
 Stock ignores these bytes, they move with the index, and whoever rewrites the index drops them, so
 a seal is never stale. docs/formats.md gives the layout.
@@ -49,7 +49,7 @@ class Lineage(NamedTuple):
 
     @property
     def past(self) -> set[str]:
-        """The branches that lead to this save, its own included."""
+        """Return the branches that lead to this save, its own included."""
         return {self.branch} | {branch for branch, number in self.ancestors.items() if number}
 
     def descends_from(self, other: "Lineage") -> bool:

@@ -96,7 +96,7 @@ class Engine:
             logger.warning("%s was unloaded; call install() again after importing it", name)
 
     def _forget_replaced(self) -> None:
-        """A module that was dropped from sys.modules comes back unpatched."""
+        """Forget the patches of modules that have left sys.modules. Those come back unpatched."""
         for hook in list(self._outcomes):
             if sys.modules.get(hook.module) is not self._modules[hook]:
                 del self._outcomes[hook]
@@ -140,7 +140,7 @@ class Engine:
             logger.info("version %s active: %s", __version__, ", ".join(usable) or "no fix")
 
     def _is_usable(self, fix: str) -> bool:
-        """Whether a fix is applied, or will be when the job imports a module that it has."""
+        """Say whether a fix is applied, or will be when the job imports a module that it has."""
         if (state := self._status(fix).state) != "waiting":
             return state == "applied"
         return any(_is_installed(hook.module) for hook in self._hooks if hook.fix == fix)

@@ -39,7 +39,7 @@ class Patch:
     """The changes to one of upstream's modules. All of them are made, or none."""
 
     def __init__(self, gate: Callable[[ModuleType], None] = lambda _: None) -> None:
-        """`gate` raises GateError unless the module has the shape that the wrappers need."""
+        """Make a patch. Its `gate` raises GateError unless the module has the right shape."""
         self._gate = gate
         self.targets: list[Target] = []
 

@@ -1,6 +1,4 @@
-"""The wrappers around upstream's functions: calling through them, telling ours from other tools',
-and the ledger that puts ours in place and takes them away again.
-"""
+"""Installs and removes our wrappers, gives them each call, and tells them from other tools'."""
 
 import builtins
 import inspect
@@ -42,7 +40,10 @@ class Call:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """All arguments by name, with the defaults: releases differ in their order and number."""
+        """Return all arguments by name, with the defaults.
+
+        Releases differ in their order and number.
+        """
         function, args = self.function, self.args
         if inspect.ismethod(function):
             args = function.__self__, *args
@@ -53,7 +54,7 @@ class Call:
 
     @property
     def first_argument(self) -> Any:
-        """The first argument after `self`, whatever this release calls it."""
+        """Return the first argument after `self`, whatever this release calls it."""
         if self.args:
             return self.args[0]
         return list(self.arguments.values())[1 if inspect.ismethod(self.function) else 0]
@@ -64,7 +65,7 @@ class Call:
 
     @property
     def module(self) -> ModuleType:
-        """The module in which upstream defines the function."""
+        """Return the module in which upstream defines the function."""
         return sys.modules[innermost(self.function).__module__]
 
     def replacing(self, old: object, new: object) -> "Call":
@@ -158,7 +159,7 @@ class Change:
 
     @property
     def has_aliases(self) -> bool:
-        """Whether other modules may have imported the original by name."""
+        """Say whether other modules may have imported the original by name."""
         is_own = isinstance(self.owner, ModuleType) and not self._is_inherited
         return is_own and callable(self.original)
 

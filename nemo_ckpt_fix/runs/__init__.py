@@ -1,1 +1,1 @@
-"""Runs: the frameworks' layouts, judging a step, choosing one, and retention. Imports no torch."""
+"""Judges a run's steps, chooses one and decides which to keep. It imports no torch."""

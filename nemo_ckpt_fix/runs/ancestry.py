@@ -1,4 +1,4 @@
-"""Which of a run's steps lead to its newest, by the lineage in their seals.
+"""Finds which of a run's steps lead to its newest, by the lineage in their seals.
 
 Two steps are in a fork if their seals show a common past, and neither descends from the other.
 Steps without a seal, or without a common past, prove nothing about each other.
@@ -108,7 +108,7 @@ class Line:
             return True
         common = own.past & other.past
         if common and not (own.within_run or other.within_run):
-            common &= self._branches  # Or it may be a teacher's, which both jobs had loaded.
+            common &= self._branches  # Any other may be a teacher's, which both jobs had loaded.
         return bool(common)
 
     @functools.cached_property

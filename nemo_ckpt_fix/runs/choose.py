@@ -131,8 +131,8 @@ class Answer(NamedTuple):
 
 def examine_run(run: StoragePath, judge: Judge) -> Answer:
     """Choose as a job would. Storage's errors are raised."""
-    passing = run / trackers.NON_PERSISTENT
-    runs = [passing, run] if trackers.read(passing) else [run]
+    non_persistent = run / trackers.NON_PERSISTENT
+    runs = [non_persistent, run] if trackers.read(non_persistent) else [run]
     answers = [_examine_one(each, judge, runs) for each in runs]
     if undecided := next((each for each in answers if each.choice.dead_end), None):
         return undecided

@@ -51,7 +51,7 @@ def checkpoints(folder: StoragePath, depth: int, skip: Collection[str] = ()) -> 
 
 
 def holds_weights(file: StoragePath) -> bool | None:
-    """Whether a file holds tensors, by its name. None for a format that we do not know."""
+    """Say whether a file holds tensors, by its name. None for a format that we do not know."""
     if file.name in _COUNTERS or file.name.endswith(_NO_WEIGHTS):
         return False
     return True if file.name.endswith((*_BY_TORCH, safetensors.SUFFIX)) else None

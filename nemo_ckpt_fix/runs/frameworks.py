@@ -31,7 +31,10 @@ _WHOLE_STEP: Parts = {".": True}
 
 
 def _megatron_parts(step: StoragePath) -> Parts:
-    """Its releases differ, and so does Bridge. A seal says what the one that saved it reads."""
+    """List the parts of a step of Megatron-LM or Bridge.
+
+    Releases differ, so the seal records what the one that saved it reads.
+    """
     sealed = small_files.seal_in(step)
     recorded = sealed.parts if sealed else None
     beside = _unrecorded(step) if recorded is None else recorded
@@ -52,7 +55,10 @@ def _unrecorded(step: StoragePath) -> Parts:
 
 
 def _nemo_parts(step: StoragePath) -> Parts:
-    """NeMo 2 keeps the checkpoint one level down, and resumes without the context beside it."""
+    """List the parts of NeMo's step.
+
+    NeMo 2 keeps its weights one level down, and needs no context.
+    """
     return {"weights": True} if {"weights", "context"} & {*step.listdir()} else _WHOLE_STEP
 
 
@@ -71,7 +77,10 @@ def _verl_parts(step: StoragePath) -> Parts:
 
 
 def _verl_role(folder: StoragePath, *, is_named: bool) -> Parts:
-    """Its manifest is written last, and never read. A step that the tracker names needs none."""
+    """List the parts of one of verl's roles.
+
+    Its manifest is written last and never read, so a step that the tracker names needs none.
+    """
     names = folder.listdir() if folder.is_dir() else []
     if shards := [found for name in names if (found := _VERL_SHARD.fullmatch(name))]:
         return _verl_shards(folder, shards)
@@ -117,7 +126,7 @@ def _nemo_rl_parts(step: StoragePath) -> Parts:
 
 
 def _swift_parts(step: StoragePath) -> Parts:
-    """Each step is a Megatron run of one step, unless it was saved only as safetensors."""
+    """List the parts of ms-swift's step: a Megatron run of one step, or only safetensors."""
     names = step.listdir()
     inner = Pointer(int(step.name.rpartition("-")[2])).folder_name
     if inner not in names and trackers.TEXT not in names:
@@ -140,6 +149,7 @@ def _json(file: StoragePath) -> dict[str, object]:
 
 
 class Framework(NamedTuple):
+    name: str
     #: A step's name, with its number as a group.
     pattern: str
     #: How it finds its step: by a tracker, the newest finished NAME-last, or the highest number.
@@ -149,13 +159,15 @@ class Framework(NamedTuple):
     unread: str = ""
 
 
-#: Megatron-Bridge's is Megatron-LM's.
-MEGATRON = Framework(r"iter_(\d+)|release", "tracker", _megatron_parts)
-VERL = Framework(r"global_step_(\d+)", "tracker", _verl_parts)
-NEMO_RL = Framework(r"step_(\d+)", "highest", _nemo_rl_parts, unread="consolidated")
-SWIFT = Framework(r"checkpoint-(\d+)", "highest", _swift_parts)
+MEGATRON = Framework(
+    "Megatron-LM or Megatron-Bridge", r"iter_(\d+)|release", "tracker", _megatron_parts
+)
+VERL = Framework("verl", r"global_step_(\d+)", "tracker", _verl_parts)
+NEMO_RL = Framework("NeMo-RL", r"step_(\d+)", "highest", _nemo_rl_parts, unread="consolidated")
+SWIFT = Framework("ms-swift", r"checkpoint-(\d+)", "highest", _swift_parts)
 #: Its default names count samples. A twin whose name ends in -EMA holds averaged weights.
 NEMO = Framework(
+    "NeMo",
     r"(?!.*-EMA(?:\.ckpt)?$)"
     r"(?:.*step=(\d+).*|.*consumed_samples=(\d+).*|.*epoch=(\d+).*|(?:.*-)?last)",
     "last",
@@ -174,7 +186,7 @@ class Step(NamedTuple):
 
     @property
     def unit(self) -> str:
-        """What its number counts."""
+        """Return what the step's number counts."""
         units = {"step=": "step", "consumed_samples=": "sample", "epoch=": "epoch"}
         return next((unit for word, unit in units.items() if word in self.path.name), "step")
 
@@ -214,7 +226,7 @@ def steps(run: StoragePath) -> list[Step]:
 
 
 def _is_file(path: StoragePath) -> bool:
-    """Say whether it is known to be a file. A link that cannot be followed may lead to a step."""
+    """Say whether a path is known to be a file. A link that is unreachable may lead to a step."""
     with suppress(OSError):
         return not path.stat().is_dir
     return False

@@ -35,7 +35,7 @@ class _Point(NamedTuple):
 
 
 @dataclass
-class _Progress:
+class _Position:
     """What this job has done in one place."""
 
     last_number: int = 0
@@ -49,7 +49,7 @@ class History:
         self.forget()
 
     def forget(self) -> None:
-        self._progress: dict[_Place, _Progress] = {}
+        self._positions: dict[_Place, _Position] = {}
         self._runs: dict[StoragePath, frozenset[StoragePath]] = {}
         #: The runs in which this job has found nothing to resume from.
         self._begun_afresh: set[frozenset[StoragePath]] = set()
@@ -67,29 +67,29 @@ class History:
         if (found := self._find(checkpoint)) is None:
             return
         step, place = found
-        if is_resume or place not in self._progress:
-            self._progress[place] = _Progress()
-        self._progress[place].loaded[step.number] = _Point(step, seal.lineage if seal else None)
+        if is_resume or place not in self._positions:
+            self._positions[place] = _Position()
+        self._positions[place].loaded[step.number] = _Point(step, seal.lineage if seal else None)
 
     def next_save(self, checkpoint: StoragePath) -> Lineage:
         """Return the lineage of a save that is about to be made there. On the leader."""
         if (found := self._find(checkpoint)) is None:
             return _new_branch({}, 0)
         step, place = found
-        progress = self._progress.get(place, _Progress())
+        position = self._positions.get(place, _Position())
         # NeMo's "last" need not have a number.
-        number = step.number or max([progress.last_number, *progress.loaded])
-        earlier = [each for each in progress.loaded if each <= number]
-        parent = progress.loaded[max(earlier)] if earlier else None
-        is_twin = number == progress.last_number and parent is None
-        if progress.last_saved and (number > progress.last_number or is_twin):
-            lineage = progress.last_saved._replace(number=progress.last_saved.number + 1)
+        number = step.number or max([position.last_number, *position.loaded])
+        earlier = [each for each in position.loaded if each <= number]
+        parent = position.loaded[max(earlier)] if earlier else None
+        is_twin = number == position.last_number and parent is None
+        if position.last_saved and (number > position.last_number or is_twin):
+            lineage = position.last_saved._replace(number=position.last_saved.number + 1)
         elif parent and parent.step == step and step.number:
             # A step that is loaded and saved again, as by a converter, keeps its place.
             return parent.lineage or _new_branch({}, 0)
         else:
             lineage = self._branch_off(parent, place, number)
-        self._progress[place] = _Progress(number, lineage)
+        self._positions[place] = _Position(number, lineage)
         return lineage
 
     def _branch_off(self, parent: _Point | None, place: _Place, number: int) -> Lineage:
@@ -100,7 +100,7 @@ class History:
             ancestors = dict(inherited.ancestors) if inherited.within_run else {}
             ancestors[inherited.branch] = inherited.number
         first_left = parent.step.number + 1 if parent and parent.step.number else number
-        if parent is None and place.runs in self._begun_afresh and place not in self._progress:
+        if parent is None and place.runs in self._begun_afresh and place not in self._positions:
             first_left = 1
         with_nan = []
         for step, seal in _sealed_from(first_left, place) if first_left else ():

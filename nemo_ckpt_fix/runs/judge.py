@@ -161,7 +161,7 @@ class _Look:
             verdict.needed.merge(report)
 
     def at_mark(self) -> None:
-        """Only a seal proves that a step which NeMo calls unfinished is one save, and all of it."""
+        """Count NeMo's mark of an unfinished step as damage, unless seals prove it whole."""
         verdict = self.verdict
         seals = [report.seal for report in verdict.checkpoints.values()]
         is_whole = bool(seals) and all(seals) and verdict.needed.verdict == "whole"
@@ -176,28 +176,28 @@ class _Look:
 
 
 def mark_problem(mark: StoragePath, is_whole: bool) -> Problem:
-    whole = "; the checkpoint is otherwise whole" if is_whole else ""
-    return Problem(mark.name, None, f"stock NeMo will not resume while this marker exists{whole}")
+    remark = "; the checkpoint is otherwise whole" if is_whole else ""
+    return Problem(mark.name, None, f"stock NeMo will not resume while this marker exists{remark}")
 
 
 def examine_nemo_file(file: StoragePath, depth: Depth, check: Check) -> Report:
     """Check the weights inside a .nemo file, without unpacking it."""
-    whole = Report(file)
-    with whole.checking(""):
+    combined = Report(file)
+    with combined.checking(""):
         inside = ArchivePath.root_of(file)
         for path, is_checkpoint in files.walk(inside, MAX_DEPTH, into_checkpoints=True):
             name = os.path.relpath(path.path, file.path)
             if is_checkpoint:
-                whole.merge(report := check(path, depth), name)
-                whole.records += report.records
-                whole.bytes += report.bytes
-                whole.seal = report.seal
+                combined.merge(report := check(path, depth), name)
+                combined.records += report.records
+                combined.bytes += report.bytes
+                combined.seal = report.seal
             elif name.endswith(".ckpt"):
                 skip_data = depth < Depth.DATA
                 one = functools.partial(files.check, name=name, needed=True, skip_data=skip_data)
-                whole.merge(check_twice(inside, one))
-                whole.records += 1
-                whole.bytes += path.stat().size
-        if whole.ok and not (whole.records or whole.notes):
+                combined.merge(check_twice(inside, one))
+                combined.records += 1
+                combined.bytes += path.stat().size
+        if combined.ok and not (combined.records or combined.notes):
             raise Unknown("it holds no weights in a format that can be checked")
-    return whole
+    return combined

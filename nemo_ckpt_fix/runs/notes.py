@@ -1,4 +1,4 @@
-"""The note inside a checkpoint that tells a later start that a load has proved it damaged."""
+"""Reads and writes the note by which a load tells a later start that a checkpoint is damaged."""
 
 import json
 
@@ -12,7 +12,7 @@ VERSION = 1
 
 
 def identities(folder: StoragePath, problem: Problem) -> list[list[int] | None]:
-    """These change when the checkpoint is replaced, or its damaged file is."""
+    """Return the sizes and times that change when a checkpoint or its damaged file is replaced."""
     found = ((folder / name).find() for name in (problem.file, INDEX, MARKER))
     return [list(status[:3]) if status else None for status in found]
 
@@ -27,7 +27,10 @@ def write(folder: StoragePath, problem: Problem) -> None:
 
 
 def read(folder: StoragePath) -> Problem | None:
-    """A note that is garbled or of another version does not count: the load decides."""
+    """Return the damage that a note records.
+
+    One that is garbled or of another version does not count.
+    """
     try:
         note = json.loads((folder / NOTE).read())
         problem = Problem(note["file"], note["tensor"], note["message"])

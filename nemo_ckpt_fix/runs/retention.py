@@ -1,4 +1,4 @@
-"""Which steps a framework's clean-up must not delete. Storage's errors are raised."""
+"""Decides which steps a framework's clean-up must not delete. Storage's errors are raised."""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Notes beside a run's steps: that its framework has asked to delete one, which we have spared.
+"""Notes the steps that a framework has asked to delete and we have spared, and deletes them later.
 
 Some frameworks ask only once. With a note, any later job can delete the step when it may go.
 """

@@ -1,4 +1,4 @@
-"""The files in which a run points at its newest step."""
+"""Reads and writes the trackers, the files in which a run points at its newest step."""
 
 import json
 import re
@@ -33,7 +33,7 @@ class Pointer(NamedTuple):
 
     @property
     def folder_name(self) -> str:
-        """As Megatron-LM and Bridge name the step."""
+        """Return the name that Megatron-LM and Bridge give to the step."""
         return RELEASE if self.release else f"iter_{self.step:07d}"
 
 
@@ -48,7 +48,7 @@ class Tracker(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
-        """Whether a kill has left it empty or cut short."""
+        """Say whether a kill has left the tracker empty or cut short."""
         return self.pointer is None and not self.clean
 
 
@@ -68,7 +68,7 @@ def read(run: StoragePath) -> list[Tracker]:
 
 
 def _has_gone_on_without(state: Tracker, other: Tracker) -> bool:
-    """Whether the run has passed to a framework that keeps no train state."""
+    """Say whether the run has passed to a framework that keeps no train state."""
     if not (state.pointer and other.pointer) or other.pointer.step <= state.pointer.step:
         return False
     step = other.path.parent / other.pointer.folder_name
@@ -112,7 +112,7 @@ def _parse_text(data: bytes) -> tuple[Pointer | None, bool]:
 
 def _parse_state(run: StoragePath, data: bytes) -> Tracker:
     try:
-        with parser.Record.of(data) as record:
+        with parser.ZipRecord.of(data) as record:
             numbers = record.integers("step", "release", "do_train")
     except Damage:
         return Tracker(run / STATE, None, False)

@@ -1,1 +1,4 @@
-"""One small interface over a directory or a bucket, the commit, and checks. Imports no torch."""
+"""Gives directories and buckets one interface, and commits and checks on it.
+
+It imports no torch.
+"""

@@ -1,4 +1,4 @@
-"""The inside of an uncompressed tar, such as a .nemo file. Read in place, and never written."""
+"""Reads the inside of an uncompressed tar, such as a .nemo file, in place."""
 
 import errno
 import functools
@@ -26,7 +26,10 @@ class ArchivePath(StoragePath):
 
     @classmethod
     def root_of(cls, archive: StoragePath) -> "ArchivePath":
-        """Raises Damage if it is cut short, and Unknown if it is not a plain tar."""
+        """Open an archive.
+
+        Raises Damage if it is cut short, and Unknown if it is not a plain tar.
+        """
         _contents(archive)
         return cls(archive.path, archive)
 

@@ -1,4 +1,4 @@
-"""A bucket, through multi-storage-client. Every request has a deadline."""
+"""Reaches a bucket through multi-storage-client. Every request has a deadline."""
 
 import errno
 import functools
@@ -119,7 +119,7 @@ class BucketPath(StoragePath):
         return True
 
     def mkdir(self, *, parents: bool = False) -> None:
-        """A folder is only what the names in it begin with."""
+        """Do nothing, since a bucket's folder is only what the names in it begin with."""
 
     def rmdir(self) -> None:
         client, key = msc.resolve_storage_client(self.path)

@@ -73,7 +73,7 @@ class Stage:
         return set()
 
     def is_pending(self) -> bool:
-        """Whether its commit has taken the marker away, and not yet put the new one in."""
+        """Say whether this commit has taken the marker away, and not yet put the new one in."""
         if not (self.journal.exists() and (self.new / MARKER).exists()):
             return False
         # The marker last: seen absent before the commit began, it says nothing of this one.
@@ -101,7 +101,7 @@ class Stage:
         had_claim = self.claim.delete()
         self.old.rmdir()  # The marker is moved into it, so only one of the two can succeed.
         if self.is_pending():
-            _help(self, defer=False)
+            _finish_pending_commit(self, defer=False)
         (self.new / MARKER).delete()  # First, so that half a stage is never committed.
         with suppress(FileNotFoundError):
             for name in self.new.listdir():
@@ -156,7 +156,7 @@ def recover(destination: StoragePath, *, defer: bool = False) -> bool:
     while not (destination / MARKER).exists():
         names = destination.listdir()
         if stage := next((each for each in stages(destination, names) if each.is_pending()), None):
-            _help(stage, defer)
+            _finish_pending_commit(stage, defer)
             seen = None
         elif MARKER in names:
             break
@@ -167,7 +167,7 @@ def recover(destination: StoragePath, *, defer: bool = False) -> bool:
     return True
 
 
-def _help(stage: Stage, defer: bool) -> None:
+def _finish_pending_commit(stage: Stage, defer: bool) -> None:
     try:
         journal = journals.parse(stage.journal.read())
         give_up = time.monotonic() + _OWNER_TIMEOUT + len(journal.install) / 100
@@ -214,7 +214,10 @@ def _finish(stage: Stage, journal: Journal) -> None:
 
 
 def _is_intact(stage: Stage, journal: Journal, source: StoragePath) -> bool:
-    """Whether each file is as it was. The places are looked at in the order in which it moves."""
+    """Say whether each file is as the journal has it.
+
+    A file is looked for in the order in which it moves.
+    """
     return all(
         any(_identity(at / name, journal.version) == identity for at in (source, stage.destination))
         for name, identity in journal.install.items()
@@ -316,7 +319,7 @@ class Commit:
 
     @property
     def may_take_stock_names(self) -> bool:
-        """Whether its files have a tag, which they can lose once it has committed."""
+        """Say whether the save's files have a tag, which they can lose once it has committed."""
         return bool(self.tag) and self.has_links and self._has_shut_out_all
 
     def begin(self, in_flight: Collection[str], *, may_use_stock_names: bool) -> Garbage:
@@ -338,7 +341,7 @@ class Commit:
         names = [name for name in self.destination.listdir() if name != self.stage.name]
         others = [each for each in stages(self.destination, names) if self._is_anothers(each)]
         if others:
-            self.check_claim()  # Or a job that has lost would take the winner with it.
+            self.check_claim()  # A job that has lost its claim must not revoke the winner's.
         is_unused = not (
             INDEX in names or layout.stages(names) or any(map(layout.data_name, names))
         )
@@ -566,7 +569,7 @@ class Commit:
             tags.discard("")
         garbage = self._unless_named(tags)
         if self._may_have_switched and garbage and garbage.files:
-            self.destination.sync()  # Or a power cut could bring back the index that names them.
+            self.destination.sync()  # A power cut must not bring back an index that names them.
         return garbage
 
     def end(self) -> None:

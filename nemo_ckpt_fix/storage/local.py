@@ -1,4 +1,4 @@
-"""A file system, of this host or mounted from others."""
+"""Reaches a file system, of this host or mounted from others."""
 
 import ctypes
 import errno
@@ -150,7 +150,10 @@ def _put_in_place(draft: StoragePath, target: StoragePath) -> None:
 
 
 class _Descriptor:
-    """Closed once the last thread has let go, which one that is stuck in a read never does."""
+    """An open file, which is closed once the last thread lets go.
+
+    One that is stuck in a read never does.
+    """
 
     def __init__(self, path: str) -> None:
         _stat_past_the_cache(path)
@@ -201,8 +204,8 @@ class _Sink(Sink):
             left = _after(left, written)
         # Get the disk going, so that fsync finds little left. Errors are for fsync to report.
         # Not the unfinished end of the file, which the next write would make dirty again.
-        if whole := self._size - self._size % _LARGEST_FOLIO:
-            start, length = ctypes.c_int64(0), ctypes.c_int64(whole)
+        if filled := self._size - self._size % _LARGEST_FOLIO:
+            start, length = ctypes.c_int64(0), ctypes.c_int64(filled)
             _libc.sync_file_range(descriptor, start, length, _SYNC_FILE_RANGE_WRITE)
 
     def begin_write(self, parts: Sequence[Buffer]) -> Callable[[], object]:
@@ -266,12 +269,18 @@ _STATFS_WORDS = 32
 
 
 def is_in_memory(descriptor: int) -> bool:
+    """Say whether a file is on a file system in memory, such as /dev/shm."""
     status = (ctypes.c_long * _STATFS_WORDS)()  # The first is the type of the file system.
     return _libc.fstatfs(descriptor, status) == 0 and bool(status[0] == _TMPFS)
 
 
 def copy_into(descriptor: int, offset: int, parts: Sequence[Buffer]) -> bool:
-    """Put these at an offset of a file that is long enough already. Returns whether it worked."""
+    """Copy data to an offset of a file that is long enough already. Returns whether it worked.
+
+    In memory a write is a copy, and the kernel lets only one write to a file run at a time. Copies
+    into a mapping of the file can overlap. The kernel makes those too, so that a full file system
+    or a file that someone has cut short is an error, and not a SIGBUS.
+    """
     start = offset - offset % mmap.PAGESIZE
     try:
         # A mapping needs the right to read.

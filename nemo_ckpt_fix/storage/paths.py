@@ -64,10 +64,10 @@ class Sink(ABC):
 
     @abstractmethod
     def write(self, parts: Sequence[Buffer]) -> None:
-        """Append these. The caller may reuse their memory afterwards."""
+        """Append the parts to the file. The caller may reuse their memory afterwards."""
 
     def begin_write(self, parts: Sequence[Buffer]) -> Callable[[], object]:
-        """Append these by the time that the returned function has run.
+        """Append the parts to the file by the time that the returned function has run.
 
         The next may be begun meanwhile, which some storage can turn into speed.
         """
@@ -161,7 +161,7 @@ class StoragePath(ABC):
         return call()
 
     def exists(self) -> bool:
-        """Unlike os.path.exists, it does not take a failure of storage for absence."""
+        """Say whether the path is there. Unlike os.path.exists, this raises if storage fails."""
         return self.find() is not None
 
     def is_dir(self) -> bool:

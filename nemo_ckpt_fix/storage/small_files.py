@@ -1,4 +1,7 @@
-"""Checks of a checkpoint's index, marker and common state. Each adds its findings to a report."""
+"""Checks a checkpoint's index, marker and common state.
+
+Each check adds its findings to a report.
+"""
 
 from contextlib import suppress
 

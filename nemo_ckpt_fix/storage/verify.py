@@ -1,4 +1,7 @@
-"""Is this directory one whole checkpoint? Reads only, in bounded memory, without torch."""
+"""Checks that a directory is one whole checkpoint.
+
+It only reads, in bounded memory, without torch.
+"""
 
 import functools
 import itertools
@@ -31,7 +34,7 @@ Tick = Callable[[int], None]
 
 
 def holds_a_save(folder: StoragePath, names: list[str]) -> bool:
-    """Whether it is a checkpoint's directory, whole or not."""
+    """Say whether a folder with these entries is a checkpoint's directory, whole or not."""
     if set(layout.own_files(names)) - {MARKER} or layout.stages(names):
         return True
     # Other tools also call files metadata.json, so its name alone proves nothing.
@@ -179,7 +182,7 @@ def _check_entry(report: Report, source: Source, entry: Entry, quick: bool) -> N
         return
     plain = None
     if quick or sealed is None:
-        with suppress(Damage, Unknown), parser.Record(source.read, offset, length) as record:
+        with suppress(Damage, Unknown), parser.ZipRecord(source.read, offset, length) as record:
             plain = (
                 record.layout() if entry.shape is None else record.plain(entry.dtype, entry.shape)
             )
@@ -192,7 +195,7 @@ def _check_entry(report: Report, source: Source, entry: Entry, quick: bool) -> N
     ):
         report.note("some records were saved without CRCs, and were not read")
     elif plain is None and entry.shape is not None:
-        with parser.Record(source.read, offset, length) as record:
+        with parser.ZipRecord(source.read, offset, length) as record:
             record.check_holds(entry.dtype, entry.shape)
 
 

@@ -1,1 +1,1 @@
-"""Tensors to files: buffers, snapshot and writer. Knows no rank."""
+"""Moves tensors to files and back, through slabs and threads. It knows no rank."""

@@ -31,7 +31,10 @@ _PORTABLE = 1  # cudaHostRegisterPortable
 
 
 class Slab:
-    """Not from torch's pinned allocator, which rounds sizes up and never gives memory back."""
+    """A block of host memory.
+
+    torch's pinned allocator would round its size up, and never give it back.
+    """
 
     pinned = False
 
@@ -39,13 +42,13 @@ class Slab:
         # Shared, as CUDA's own pinned memory is: after a data loader's fork, a private mapping
         # would be copied on write and the GPU would go on filling the old pages.
         self._memory = mmap.mmap(-1, SLAB)
-        with torch.inference_mode(False):  # Or a later save outside that mode could not fill it.
+        with torch.inference_mode(False):  # A later save may fill it outside that mode.
             self.tensor = torch.frombuffer(self._memory, dtype=torch.uint8)
         self.view = memoryview(self._memory)
         self._typed = functools.cache(self.tensor.view)
 
     def values(self, at: int, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-        """A tensor of the bytes from `at` on, which has to be a multiple of the dtype's size."""
+        """Return a tensor of the bytes from `at` on, which is a multiple of the dtype's size."""
         return self._typed(dtype).as_strided(shape, records.strides(shape), at // dtype.itemsize)
 
     def pin(self) -> bool:
@@ -65,7 +68,7 @@ def _unpin(keep_mapped: Any, address: int, owner: int, gpu: int) -> None:
 
 
 class SlabPool:
-    """Pinning is slower than copying, so pinned slabs are kept for the next save."""
+    """Keeps pinned slabs for the next save, because pinning is slower than copying."""
 
     def __init__(self) -> None:
         self._reset()
@@ -78,7 +81,7 @@ class SlabPool:
         self._largest = 0
 
     def take(self, count: int, device: torch.device | None) -> list[Slab]:
-        """Slabs that nobody else can see, pinned for `device` if it is a GPU."""
+        """Take slabs that nobody else can see, pinned for `device` if it is a GPU."""
         with holding(self._lock):
             self._largest = max(self._largest, count)
             kept, self._free = self._free[:count], self._free[count:]
@@ -88,7 +91,10 @@ class SlabPool:
         return kept + fresh
 
     def give(self, slabs: list[Slab]) -> None:
-        """Only for slabs that no thread and no GPU copy can still reach."""
+        """Keep slabs for the next save.
+
+        No thread and no GPU copy may still be able to reach them.
+        """
         pinned, keep_mb = [slab for slab in slabs if slab.pinned], settings.current().keep_mb
         with holding(self._lock):
             limit = self._largest if keep_mb is None else keep_mb * MIB // SLAB
@@ -130,7 +136,7 @@ _RANKS_ON_NODE = (
 
 
 def thread_count() -> int:
-    """This rank's share of the node's cores, from 2 to 16."""
+    """Return this rank's share of the node's cores, from 2 to 16."""
     # Slurm writes "8(x4)" or "8,7".
     counts = (os.environ.get(name, "").split("(")[0].split(",")[0] for name in _RANKS_ON_NODE)
     neighbours = next((int(count) for count in counts if count.isdigit()), 1) or 1
@@ -139,36 +145,36 @@ def thread_count() -> int:
 
 
 def ring_size() -> int:
-    """How many slabs a streaming copy may use."""
+    """Return how many slabs a streaming copy may use."""
     return min(thread_count(), settings.current().staging_mb * MIB // SLAB)
 
 
 def mark(gpu: torch.device) -> torch.cuda.Event:
-    """An event behind the copies started so far. Waiting for it sleeps rather than spins."""
+    """Record an event behind the copies started so far. Waiting for it sleeps rather than spins."""
     event = torch.cuda.Event(blocking=True)
     event.record(torch.cuda.current_stream(gpu))
     return event
 
 
 def detached(tensor: torch.Tensor) -> torch.Tensor:
-    """Any call into torch hands the GIL over, and most tensors need none."""
+    """Detach a tensor only if it needs it, since any call into torch hands the GIL over."""
     return tensor if type(tensor) is torch.Tensor and not tensor.requires_grad else tensor.detach()
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory as a flat uint8 view."""
+    """Return a contiguous tensor's memory as a flat uint8 view."""
     flat = tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
     return flat.view(torch.uint8)
 
 
 def host_view(tensor: torch.Tensor) -> memoryview:
-    """A contiguous CPU tensor's memory. The caller keeps the tensor alive."""
+    """Return a contiguous CPU tensor's memory. The caller keeps the tensor alive."""
     size = tensor.numel() * tensor.element_size()
     return memoryview((ctypes.c_char * size).from_address(tensor.data_ptr())).cast("B")
 
 
 def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A compact CPU copy that is made without allocating on the GPU."""
+    """Return a compact CPU copy that is made without allocating on the GPU."""
     tensor = tensor.detach()
     if type(tensor) is not torch.Tensor:
         # Quantized subclasses, such as Transformer Engine's, cannot be moved to the CPU.

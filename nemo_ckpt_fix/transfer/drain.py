@@ -1,4 +1,4 @@
-"""A snapshot within the GPU, which a thread drains to the host while training goes on."""
+"""Takes a snapshot within the GPU, which a thread drains to the host while training goes on."""
 
 import functools
 import os
@@ -24,12 +24,15 @@ _latest: "Drain | None" = None
 
 @functools.cache
 def _stream(device: int) -> torch.cuda.Stream:
-    """PyTorch caches memory by stream, so we never take what training will want again."""
+    """Return our own stream.
+
+    PyTorch caches memory by stream, so we never take what training will want.
+    """
     return torch.cuda.Stream(device)
 
 
 def _room(stream: torch.cuda.Stream, wanted: int) -> int:
-    """In bytes. What an earlier snapshot gave back to the cache is there to take again."""
+    """Return how many bytes a snapshot may take, with what an earlier one left in the cache."""
     wanted = min(wanted, settings.current().gpu_snapshot_mb * MIB)
     room = max(torch.cuda.mem_get_info()[0] - settings.current().headroom_mb * MIB, 0)
     if room < wanted:
@@ -45,7 +48,10 @@ def _room(stream: torch.cuda.Stream, wanted: int) -> int:
 
 
 class Drain:
-    """Use copy() for each slab, then send(); wait for the GPU; then start()."""
+    """One snapshot on the GPU.
+
+    Call copy() for each slab, then send(), wait for the GPU, and call start().
+    """
 
     def __init__(self, slabs: int) -> None:
         self._blocks: list[torch.Tensor] = []

@@ -23,7 +23,10 @@ def copy_of(value: Value) -> Value:
 
 
 class Feeder:
-    """Make it on the thread that will call serve()."""
+    """Makes values for a job's threads.
+
+    It has to be created on the thread that will call serve().
+    """
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()

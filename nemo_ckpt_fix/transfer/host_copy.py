@@ -17,7 +17,7 @@ _libc = ctypes.CDLL(None)
 
 
 def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
-    """Page faults are most of the cost of filling new memory. The kernel may decline."""
+    """Ask for huge pages, since page faults are most of the cost of filling new memory."""
     start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
     length = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length >= _HUGE_PAGE:
@@ -25,7 +25,7 @@ def prefer_huge_pages(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class Target(NamedTuple):
+class HostTarget(NamedTuple):
     #: In elements of the source.
     offset: int
     #: Flat, on the CPU, of the source's dtype.
@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
 
 class HostCopy:
-    """The GPU fills one slab while threads empty the others."""
+    """Copies from the GPU, which fills one slab while threads empty the others."""
 
     def __init__(self, device: torch.device) -> None:
         count = buffers.ring_size() if device.type == "cuda" else 0
@@ -41,7 +41,7 @@ class HostCopy:
         self._progress = Progress()
         self._pipeline = Pipeline("copy", count, self._progress, stalled, count, device)
 
-    def fetch(self, source: torch.Tensor, targets: list[Target]) -> None:
+    def fetch(self, source: torch.Tensor, targets: list[HostTarget]) -> None:
         """Start the copies. The current stream may overwrite `source` as soon as this returns."""
         if not source.is_cuda:
             for offset, out in targets:
@@ -67,7 +67,7 @@ class HostCopy:
 
         def empty() -> None:
             try:
-                torch.cuda.set_device(part.device)  # Or waiting would make a context on GPU 0.
+                torch.cuda.set_device(part.device)  # Waiting must not make a context on GPU 0.
                 arrived.synchronize()
                 for out, to, at, size in moves:
                     # Not copy_(), which would start a team of OpenMP threads from each of ours.

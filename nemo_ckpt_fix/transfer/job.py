@@ -1,4 +1,4 @@
-"""One rank's share of one save, as work in the background that has a deadline."""
+"""Runs one rank's share of one save, as work in the background that has a deadline."""
 
 import os
 import pickle
@@ -167,7 +167,7 @@ class Job:
 
 
 def _start(target: Callable[[], object]) -> threading.Thread | None:
-    """Run it on a daemon thread, or here and now if Python is exiting and starts none."""
+    """Run a function on a daemon thread, or here and now if Python is exiting and starts none."""
 
     def run() -> None:
         buffers.ignore_graph_captures()

@@ -34,7 +34,7 @@ class Box(NamedTuple):
 
 
 def cut_into_boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
-    """Boxes of at most that many elements, each contiguous, in the order of memory."""
+    """Cut a shape into contiguous boxes of at most that many elements, in the order of memory."""
     if math.prod(shape) <= most:
         yield Box((0,) * len(shape), shape)
         return
@@ -48,14 +48,14 @@ def cut_into_boxes(shape: tuple[int, ...], most: int) -> Iterator[Box]:
 
 
 def _lies_within(shape: tuple[int, ...], item: Any) -> bool:
-    """Whether what a ReadItem asks for lies within a tensor of that shape."""
+    """Say whether what a ReadItem asks for lies within a tensor of that shape."""
     if not len(shape) == len(item.storage_offsets) == len(item.lengths):
         return False
     spans = zip(item.storage_offsets, item.lengths, shape, strict=True)
-    return all(0 <= start <= start + length <= whole for start, length, whole in spans)
+    return all(0 <= start <= start + length <= extent for start, length, extent in spans)
 
 
-class Target:
+class _LoadTarget:
     """One ReadItem, from the planner's resolve_tensor to its commit_tensor."""
 
     def __init__(self, planner: Any, item: Any, dtype: torch.dtype) -> None:
@@ -71,7 +71,10 @@ class Target:
             self._into = torch.empty(self._wanted.sizes, dtype=dtype, device="cpu")
 
     def copy(self, box: Box, values: torch.Tensor) -> torch.device | None:
-        """Returns the GPU that may still be reading `values`."""
+        """Copy the wanted part of a box into the target.
+
+        Returns the GPU that may still be reading it.
+        """
         into = self._into
         if box != self._wanted:
             for axis, (start, size, at, length) in enumerate(zip(*box, *self._wanted, strict=True)):
@@ -134,7 +137,7 @@ class Reader:
         self._layouts = parser.Layouts()
         self._progress = Progress(f"loading {str(folder)!r}: rank 0 has read")
         #: Of the record whose boxes are arriving.
-        self._target: Target | None = None
+        self._target: _LoadTarget | None = None
         self._crc = 0
         self._gpus: set[torch.device | None] = set()
 
@@ -185,7 +188,7 @@ class Reader:
             pipeline.finish()
 
     def _plan(self, wanted: list[Record]) -> Iterator[tuple[Source, list[_Part]]]:
-        """What goes into each slab: small records of one file, or one box of a large one."""
+        """Yield what goes into each slab: small records of one file, or a box of a large one."""
         for name, in_file in itertools.groupby(wanted, lambda record: record.file):
             source = (self._folder / name).source()
             parts: list[_Part] = []
@@ -206,7 +209,7 @@ class Reader:
                 yield source, parts
 
     def _cut(self, source: Source, record: Record) -> Iterator[_Part]:
-        parsed = parser.Record(source.read, record.offset, record.length)
+        parsed = parser.ZipRecord(source.read, record.offset, record.length)
         with suppress(Damage, Unknown), parsed:
             self._understand(record, parsed.layout() if record.is_tensor else None)
         if (layout := record.layout) is None:
@@ -288,7 +291,7 @@ class Reader:
             return
         values = slab.values(part.at + (0 if part.box else len(layout.head)), dtype, box.sizes)
         for item in [part.item] if part.box else record.items:
-            target = self._target = self._target or Target(self._planner, item, dtype)
+            target = self._target = self._target or _LoadTarget(self._planner, item, dtype)
             self._gpus.add(target.copy(box, values))
             if last:
                 self._target, record.delivered = None, True

@@ -33,7 +33,7 @@ class Deferred(NamedTuple):
 Item = torch.Tensor | Deferred | bytes
 #: A plain tensor or some of its bytes; any other tensor, for torch.save; a finished record; or,
 #: once copied to the host, where in a slab it lies.
-Source = Item | slice
+Data = Item | slice
 #: Starts copying tensors into a slab, end to end. They are of these sizes.
 Copy = Callable[[list[Any], list[int], Slab], None]
 
@@ -51,7 +51,7 @@ class Piece:
     """Some or all of one item."""
 
     key: object
-    source: Source
+    source: Data
     #: None if the source is, or becomes, a whole record.
     framing: records.Framing | None = None
     size: int = 0
@@ -81,7 +81,10 @@ class Segment:
         return any(isinstance(each, Deferred) or getattr(each, "is_cuda", 0) for each in sources)
 
     def flatten(self) -> None:
-        """Before any copy. A snapshot does it while the copies of earlier segments are running."""
+        """View the plain tensors as bytes, as a copy needs them.
+
+        A snapshot does this while the copies of earlier segments are running.
+        """
         for piece in self.pieces:
             if piece.framing and piece.first and piece.last:
                 piece.source = buffers.as_bytes(cast(torch.Tensor, piece.source))
@@ -99,7 +102,7 @@ class Segment:
                 piece.source = buffers.to_host(piece.source)
 
     def prepare(self, slab: Slab | None) -> list[Prepared]:
-        """Each piece's bytes and CRC.
+        """Return each piece's bytes and CRC.
 
         Without a snapshot, plain tensors are first copied to `slab`, even from the host: another
         thread may change them between the CRC and the write.
@@ -128,12 +131,15 @@ class Segment:
 
 
 def copy_now(sources: list[Any], sizes: list[int], slab: Slab) -> None:
-    """In one call: each call would have to win the GIL back."""
+    """Start copying tensors into a slab, in one call: each would have to win the GIL back."""
     torch._foreach_copy_(slab.tensor[: sum(sizes)].split(sizes), sources, non_blocking=True)
 
 
 def _copy_on_the_host(sources: list[Any], sizes: list[int], slab: Slab) -> None:
-    """Not by copy_(), which would start a team of OpenMP threads from each of ours."""
+    """Copy host tensors into a slab.
+
+    copy_() would start a team of OpenMP threads from each of ours.
+    """
     at = slab.tensor.data_ptr()
     for source, size in zip(sources, sizes, strict=True):
         ctypes.memmove(at, source.data_ptr(), size)
@@ -164,7 +170,7 @@ def _serialize(piece: Piece, copy: torch.Tensor | bytes) -> Prepared:
         return Prepared(piece, copy, checksum(copy))
     if is_plain(copy):
         data = buffers.host_view(copy)
-        return Prepared(whole(piece.key, copy), data, checksum(data))
+        return Prepared(piece_of(piece.key, copy), data, checksum(data))
     # torch.save may leave the stream and the tensor in a reference cycle, and the collector is
     # paused. So both are emptied.
     with io.BytesIO() as stream:
@@ -175,8 +181,11 @@ def _serialize(piece: Piece, copy: torch.Tensor | bytes) -> Prepared:
     return Prepared(piece, record, checksum(record))
 
 
-def whole(key: object, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
-    """`shape` is the one to save a tensor with, if not its own."""
+def piece_of(key: object, item: Item, shape: tuple[int, ...] | None = None) -> Piece:
+    """Make one piece of all of an item.
+
+    `shape` is the one to save a tensor with, if not its own.
+    """
     if isinstance(item, bytes):
         return Piece(key, item, None, len(item))
     if isinstance(item, Deferred):
@@ -190,7 +199,10 @@ def whole(key: object, item: Item, shape: tuple[int, ...] | None = None) -> Piec
 
 
 def file_count(nbytes: int, world: int) -> int:
-    """Writes to one file take turns, so speed needs several; a file system wants few."""
+    """Return how many files to write.
+
+    Writes to one file take turns, but a file system wants few files.
+    """
     threads = buffers.thread_count()
     most = min(max(threads // 2, min(threads, 4), 2), _MAX_FILES, _MAX_FILES_IN_ALL // world)
     return settings.current().files or max(min(most, nbytes // _MIN_FILE), 1)
@@ -208,7 +220,7 @@ def partition(pieces: Sequence[Piece], files: int) -> list[list[Piece]]:
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's memory, as it lies, is all there is to save."""
+    """Say whether the tensor's memory, as it lies, is all there is to save."""
     return (
         type(tensor) is torch.Tensor
         and tensor.dtype in _DTYPES
@@ -248,8 +260,10 @@ def cut(pieces: Sequence[Piece]) -> list[Segment]:
 
 
 def batches(segments: list[Segment]) -> list[list[Segment]]:
-    """What goes into one write. Each write costs training a turn at the GIL, so a snapshot goes
-    in large batches. Anything else holds a slab or a serialized tensor meanwhile, and goes alone.
+    """Group segments into writes.
+
+    Each write costs training a turn at the GIL, so a snapshot goes in large batches. Anything else
+    holds a slab or a serialized tensor meanwhile, and goes alone.
     """
     found: list[list[Segment]] = []
     for segment in segments:

@@ -32,7 +32,10 @@ class DataFile:
     def __init__(
         self, path: StoragePath, segments: list[Segment], *, exclusive: bool, overlaps: bool
     ) -> None:
-        """With `overlaps`, it has so many threads that their writes should not take turns."""
+        """Describe a file.
+
+        With `overlaps`, it has so many threads that their writes should not take turns.
+        """
         self._overlaps, self._ended = overlaps, itertools.count(1)
         self.path, self.batches, self._exclusive = path, batches(segments), exclusive
         self.locations: list[Location] = []
@@ -108,13 +111,16 @@ class DataFile:
 
 
 class WriteJob(Job):
-    """Until snapshot() is called, it reads the caller's tensors as they are when it runs."""
+    """Our own writer's job.
+
+    Unless snapshot() is called, it reads the caller's tensors when it runs.
+    """
 
     def __init__(
         self, folder: StoragePath, files: dict[str, list[Segment]], *, exclusive: bool,
         feeder: Feeder | None = None, data_files: DataFiles | None = None,
     ) -> None:  # fmt: skip
-        """With `exclusive`, a file that some other save has put there is an error.
+        """Describe a job. With `exclusive`, a file that some other save has put there is an error.
 
         `data_files` is the way to delete a file that has to be written again.
         """

@@ -26,7 +26,7 @@ def mark_in(weights, step):
     return int(max(marks)) if len(marks) == 1 and max(marks).is_integer() else None
 
 
-class Job(_training.Job):
+class Job(_training.Training):
     #: Tells its weights from another job's of the same step. A load takes over the mark.
     mark = 0
     #: The parameter that is to be saved with a NaN.

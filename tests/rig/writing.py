@@ -6,7 +6,7 @@ from nemo_ckpt_fix.transfer.writer import WriteJob
 
 
 def job_of(folder, items, files=1):
-    shares = segments.partition([segments.whole(*each) for each in enumerate(items)], files)
+    shares = segments.partition([segments.piece_of(*each) for each in enumerate(items)], files)
     named = {f"{index}.distcp": segments.cut(share) for index, share in enumerate(shares) if share}
     return WriteJob(locate(folder), named, exclusive=True)
 

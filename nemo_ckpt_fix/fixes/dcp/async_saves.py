@@ -224,7 +224,7 @@ class ThreadCaller:
 
 
 def _align_indexes(queue: Any, attempt: Attempt) -> None:
-    """Make the ranks count a queue's calls alike, as upstream insists. A collective.
+    """Make the ranks count a queue's calls alike, as upstream insists. This is a collective.
 
     They differ once a rank has been interrupted before it could schedule a save.
     """
@@ -319,7 +319,10 @@ class _SaveLost(Exception):
 
 
 def _poll(call: Call, call_log: calls.CallLog) -> object:
-    """Finalize the saves that every rank has in its queue, and drop the others. A collective."""
+    """Finalize the saves that every rank has in its queue, and drop the others.
+
+    This is a collective.
+    """
     queue, timeout = call.instance, context.get().arrival_timeout
     group, jobs = calls.shared_group(None), _jobs_in(queue)
     poll = Poll(call_log, jobs, next(iter(jobs), call_log.expected()))

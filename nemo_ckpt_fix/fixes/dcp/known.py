@@ -85,10 +85,10 @@ def need_registry_of_groups() -> None:
 
 
 def writes_records(writer: Any) -> bool:
-    """Say whether it is a writer of torch.save records and an index, to storage that we know."""
+    """Say whether a writer writes torch.save records and an index, to storage that we know."""
     files = getattr(writer, "fs", None)
     form = getattr(getattr(writer, "serialization_format", None), "value", "torch_save")
-    is_known = isinstance(files, FileSystem) or is_clients(files)
+    is_known = isinstance(files, FileSystem) or is_from_storage_client(files)
     return isinstance(writer, FileSystemWriter) and is_known and form == "torch_save"
 
 
@@ -133,14 +133,16 @@ def _has_known_backend(group: dist.ProcessGroup | None) -> bool:
     return all(each.rpartition(":")[2] in _BACKENDS for each in backends)
 
 
-def is_clients(instance: object) -> bool:
-    """Whether its class is one of multi-storage-client's."""
+def is_from_storage_client(instance: object) -> bool:
+    """Say whether an object's class is one of multi-storage-client's."""
     return type(instance).__module__.startswith("multistorageclient.")
 
 
 def folder_of(storage: Any) -> StoragePath:
     """Return where a writer or a reader has its files."""
-    through_client = getattr(storage, "use_msc", False) or is_clients(getattr(storage, "fs", None))
+    through_client = getattr(storage, "use_msc", False) or is_from_storage_client(
+        getattr(storage, "fs", None)
+    )
     # Megatron's async writer keeps the path as it was given, since a Path would spoil a URL.
     is_async_writer = hasattr(storage, "prepare_write_data")
     path = getattr(storage, "checkpoint_dir", storage.path) if is_async_writer else storage.path
@@ -165,7 +167,7 @@ _FUNCTIONS = ("_write_item", "_write_files_from_queue")
 
 
 def writer_changes(writer: Any) -> list[str]:
-    """List those made by a subclass, on the class or the object, or in a module."""
+    """List other tools' changes to a writer: by a subclass, on its class, on it, or in a module."""
     kind = type(writer)
     modules = [sys.modules.get(each.__module__) for each in kind.__mro__]
     found = set(changed(writer, *_METHODS))
@@ -179,7 +181,7 @@ def writer_changes(writer: Any) -> list[str]:
 
 
 def reader_changes(reader: Any) -> list[str]:
-    """List those to read_data, and to whichever methods it calls in this release of torch."""
+    """List other tools' changes to a reader's read_data, and to the methods which that calls."""
     torchs = filesystem.FileSystemReader
     called = gates.words(torchs.read_data) & vars(torchs).keys()
     found = {*changed(reader, "read_data", *called), *changed(torchs, "read_data")}
@@ -214,7 +216,10 @@ def writes_its_own_way(writer: Any) -> bool:
 
 
 def warn_of_wrappers(writer: Any, wrapped: Any) -> None:
-    """Around prepare_write_data they still run, but upstream's own is given no tensors."""
+    """Warn if another tool wraps prepare_write_data.
+
+    It still runs, but upstream's is given no tensors.
+    """
     outermost = inspect.getattr_static(type(writer), "prepare_write_data")
     if is_changed(wrapped) or not isinstance(outermost, wrapt.FunctionWrapper):
         warn_once(

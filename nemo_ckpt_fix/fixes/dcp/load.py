@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint's load, and its FileSystemReader within any load of ours."""
+"""Takes over torch.distributed.checkpoint's load, and its reader within any load of ours."""
 
 import functools
 import inspect
@@ -169,7 +169,10 @@ def check_index(load: Load) -> None:
 @wraps("FileSystemReader.set_up_storage_reader", LOADING)
 @wraps("checkpoint.FileSystemReader.set_up_storage_reader", IN_MEGATRON)
 def set_up_storage_reader(call: Call) -> object:
-    """Get ahead of whichever read_data it has: another tool's may never call torch's."""
+    """Put our read_data ahead of whichever the reader has.
+
+    Another tool's may never call torch's.
+    """
     reader = call.instance
     if context.get().load and not isinstance(
         inspect.getattr_static(reader, "read_data"), _ReadData

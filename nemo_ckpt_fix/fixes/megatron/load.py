@@ -1,4 +1,4 @@
-"""dist_checkpointing.load() and its siblings: one checkpoint, in lock-step, over the host."""
+"""Runs dist_checkpointing.load() and its siblings as loads of ours: checked, and in lock-step."""
 
 import copy
 import functools
@@ -50,7 +50,9 @@ ERROR_HINTS = {
 }
 
 
-SERIALIZATION, PACKAGE, CORE = Patch(), Patch(), Patch()
+SERIALIZATION = Patch()
+PACKAGE = Patch()
+CORE = Patch()
 
 
 def _refuse_an_absurd_marker(folder: StoragePath) -> None:
@@ -94,7 +96,7 @@ def read(call: Call) -> object:
         is_common_state = call.function.__name__ == "load_common_state_dict"
         if is_common_state:
             _check_common_state(load)
-        if not is_common_state or _traits().has_common_state_in_index:
+        if not is_common_state or _release().has_common_state_in_index:
             check_index(load)
         return call.run()
 
@@ -169,10 +171,10 @@ def _new_load(path: object) -> Load:
 
 def _check_common_state(own: Load) -> None:
     if own.is_checked:
-        own.check_common_state(may_be_in_index=_traits().has_common_state_in_index)
+        own.check_common_state(may_be_in_index=_release().has_common_state_in_index)
 
 
-class _Traits(NamedTuple):
+class _Release(NamedTuple):
     """How this release loads."""
 
     has_common_state_in_index: bool
@@ -181,11 +183,11 @@ class _Traits(NamedTuple):
 
 
 @functools.cache
-def _traits() -> _Traits:
+def _release() -> _Release:
     from megatron.core.dist_checkpointing import serialization
     from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 
-    return _Traits(
+    return _Release(
         "common_state" in gates.words(serialization.load_common_state_dict),
         "if not sharded_state_dict" in gates.source(serialization.load),
         "no_dist" not in gates.words(TorchDistLoadShardedStrategy.load),
@@ -196,7 +198,7 @@ def _who_loads(given: dict[str, Any]) -> Group:
     """Return the group that upstream is certain to wait for. In doubt nobody, as on stock."""
     from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShardedStrategy
 
-    if not given["sharded_state_dict"] and _traits().skips_an_empty_state:
+    if not given["sharded_state_dict"] and _release().skips_an_empty_state:
         return ALONE
     strict = str(getattr(given.get("strict"), "value", given.get("strict")))
     if given.get("validate_access_integrity", True) or strict.endswith("_all"):
@@ -206,7 +208,7 @@ def _who_loads(given: dict[str, Any]) -> Group:
         torch_dist = _backend(given) == "torch_dist"
     else:
         torch_dist = isinstance(base, TorchDistLoadShardedStrategy)
-    if given.get("verify_integrity") or (torch_dist and _traits().plans_collectively):
+    if given.get("verify_integrity") or (torch_dist and _release().plans_collectively):
         return None
     for wrapper in wrappers:
         if dist.get_world_size(group := getattr(wrapper, "parallelization_group", None)) > 1:

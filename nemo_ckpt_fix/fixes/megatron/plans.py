@@ -89,7 +89,7 @@ def forget(strategy: object) -> None:
 
 
 def forget_if_stale(strategy: object, state: object, attempt: Attempt) -> None:
-    """Empty a strategy's caches if any rank's structure has changed. A collective."""
+    """Empty a strategy's caches if any rank's structure has changed. This is a collective."""
     caching = [
         layer
         for layer in layers(strategy)
@@ -140,7 +140,7 @@ class Memo:
 
 
 def recall(attempt: Attempt, channel: Channel, step: str, signature: object) -> Memo:
-    """Return a memo that has a value on all ranks, or on none. A collective.
+    """Return a memo that has a value on all ranks, or on none. This is a collective.
 
     A signature of None matches nothing.
     """
@@ -159,7 +159,7 @@ def recall(attempt: Attempt, channel: Channel, step: str, signature: object) -> 
 
 
 def _is_immutable(signature: object) -> bool:
-    """Say whether it can be hashed. If not, it could change in place, and still equal itself."""
+    """Say whether a signature can be hashed. If not, it could change and still equal itself."""
     with suppress(TypeError):
         hash(signature)
         return True

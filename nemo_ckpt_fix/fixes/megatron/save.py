@@ -57,7 +57,7 @@ class MegatronSave:
     validations: list[plans.Memo] = field(default_factory=list)
 
     def commit_if_complete(self) -> None:
-        """Commit the save, if upstream has written its last file. A collective."""
+        """Commit the save, if upstream has written its last file. This is a collective."""
         staging = self.save.staging
         has_manifest = staging.has_drafted(MANIFEST) or not self.needs_manifest
         if self.attempt.round("drafted", staging.has_drafted(MARKER) and has_manifest, max):

@@ -1,4 +1,4 @@
-"""ModelOpt reads a step while the model is built, long before load_checkpoint, and only once.
+"""Chooses a run's step for ModelOpt, which reads it once, long before load_checkpoint is called.
 
 So the step is chosen then, and with all of its data checked: there will be no second try.
 """
@@ -16,7 +16,8 @@ from .. import context
 from ..megatron import common
 from . import resume as resuming
 
-MEGATRON_LM, BRIDGE = Patch(), Patch()
+MEGATRON_LM = Patch()
+BRIDGE = Patch()
 
 
 @wraps("get_sharded_load_dir", MEGATRON_LM, optional=True)

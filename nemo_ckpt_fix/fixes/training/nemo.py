@@ -1,4 +1,4 @@
-"""NeMo 2's AutoResume and NeMo 1's exp_manager."""
+"""Makes NeMo 2's AutoResume and NeMo 1's exp_manager pass over a damaged checkpoint."""
 
 from pathlib import Path
 from types import ModuleType
@@ -19,7 +19,8 @@ def _gate(module: ModuleType) -> None:
     gates.need(dir(module), "AutoResume", module.__name__)
 
 
-AUTO_RESUME, EXP_MANAGER = Patch(_gate), Patch()
+AUTO_RESUME = Patch(_gate)
+EXP_MANAGER = Patch()
 
 
 @wraps("check_resume", EXP_MANAGER, parameters="trainer resume_if_exists resume_from_checkpoint")
@@ -40,7 +41,10 @@ def check_resume(call: Call) -> object:
 
 @wraps("AutoResume._find_trainer_ckpt_path", AUTO_RESUME, optional=True)
 def find_trainer_ckpt_path(call: Call) -> object:
-    """Only called for resume_if_exists, and never for a path that the user has named."""
+    """Pass over a damaged checkpoint.
+
+    NeMo calls this only for resume_if_exists, never for a named path.
+    """
     from nemo.utils import AppState
 
     auto_resume = call.instance
@@ -83,5 +87,6 @@ def filter_out_unfinished(call: Call) -> object:
         if verdict.noted or verdict.needed.verdict != "whole":
             return finished
         warn_once("%r is marked unfinished, but is whole; removing the mark", str(newest.path))
-        newest.unfinished_mark.delete()  # Or NeMo would delete the checkpoint before loading it.
+        # NeMo would delete a checkpoint that has the mark, before loading it.
+        newest.unfinished_mark.delete()
     return [steps[newest]]

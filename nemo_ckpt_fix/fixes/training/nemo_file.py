@@ -1,4 +1,4 @@
-"""NeMo's .nemo files, which it writes in place and loads from a temporary directory."""
+"""Makes a .nemo file appear whole, and names it in the messages of a load from within it."""
 
 import glob
 import os
@@ -9,7 +9,7 @@ from ...patching.wrappers import Call
 from ...storage.local import LocalPath
 from ..dcp import load
 
-#: Or a draft that a kill has left would pass for a model.
+#: The suffix of the temporary file, so that one which a kill has left does not match *.nemo.
 _SUFFIX = ".unfinished"
 
 
@@ -20,7 +20,7 @@ CONNECTOR = Patch()
     "SaveRestoreConnector._make_nemo_file_from_folder", CONNECTOR, parameters="filename source_dir"
 )
 def make_nemo_file(call: Call) -> object:
-    """Write it beside the old one, which stays until the new one is whole."""
+    """Write a .nemo file beside the old one, which stays until the new one is whole."""
     given = call.arguments
     path = str(given["filename"])
     if "://" in path:  # An upload appears whole by itself.

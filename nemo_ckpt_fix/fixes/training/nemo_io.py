@@ -1,4 +1,4 @@
-"""NeMo 2.0's checkpoint IO, which skips a save over a checkpoint, and deletes one after an error.
+"""Keeps NeMo 2.0 from skipping a save over a checkpoint, and from deleting one after an error.
 
 Both guard against a directory that is half written, which the commit never leaves.
 """
@@ -28,7 +28,7 @@ def save_checkpoint(call: Call) -> object:
         is_replaced = threading.current_thread() is caller and settings.current().overwrite
         return not is_replaced and is_complete(path)
 
-    def save_and_hold_error(*args: Any, **kwargs: Any) -> Any:
+    def save_and_hold_error(*args: object, **kwargs: object) -> Any:
         try:
             return save(*args, **kwargs)
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""Megatron-LM's and Megatron-Bridge's load_checkpoint, which are much alike."""
+"""Lets Megatron-LM's and Megatron-Bridge's load_checkpoint fall back to an earlier step."""
 
 import os
 import sys
@@ -22,11 +22,16 @@ from .. import context
 from ..megatron import common
 
 # Whatever optional function a tree lacks, it then resumes as on stock.
-MEGATRON_LM, BRIDGE, BRIDGE_SETUP = Patch(), Patch(), Patch()
+MEGATRON_LM = Patch()
+BRIDGE = Patch()
+BRIDGE_SETUP = Patch()
 
 
 def configuration(function: Any, given: dict[str, Any]) -> Any:
-    """The job's checkpoint settings. Megatron-LM has moved them from its arguments to a config."""
+    """Return the job's checkpoint settings.
+
+    Megatron-LM has moved them from its arguments to a config.
+    """
     if hasattr(given.get("state"), "cfg"):
         return given["state"].cfg.checkpoint
     module = sys.modules[innermost(function).__module__]
@@ -36,15 +41,19 @@ def configuration(function: Any, given: dict[str, Any]) -> Any:
 
 
 def _only_evaluates(function: Any, given: dict[str, Any], config: Any) -> bool:
-    whole = getattr(given.get("state"), "cfg", None)
-    if whole is None and not hasattr(config, "skip_train"):
-        whole = getattr(sys.modules[innermost(function).__module__], "get_run_config", object)()
-    sections = config, getattr(whole, "train", None), getattr(whole, "validation", None)
+    container = getattr(given.get("state"), "cfg", None)
+    if container is None and not hasattr(config, "skip_train"):
+        container = getattr(sys.modules[innermost(function).__module__], "get_run_config", object)()
+    sections = config, getattr(container, "train", None), getattr(container, "validation", None)
     return any(getattr(section, "skip_train", False) for section in sections)
 
 
 def own_runs(function: Any, given: dict[str, Any]) -> set[StoragePath]:
-    """None, unless the job loads from where it saves, and nobody has named a step or a base."""
+    """Return the runs that this job may fall back in.
+
+    There are none for a fine-tune, an evaluation, a named step, or a job that does not load from
+    where it saves.
+    """
     config = configuration(function, given)
     save, load = (getattr(config, name, None) for name in ("save", "load"))
     if not (save and load) or common.folder_of(save).resolve() != common.folder_of(load).resolve():
@@ -61,8 +70,8 @@ def own_runs(function: Any, given: dict[str, Any]) -> set[StoragePath]:
         or _only_evaluates(function, given, config)
     ):
         return set()
-    passing = getattr(config, "non_persistent_global_ckpt_dir", None)
-    folders = save, passing or os.path.join(save, trackers.NON_PERSISTENT)
+    non_persistent = getattr(config, "non_persistent_global_ckpt_dir", None)
+    folders = save, non_persistent or os.path.join(save, trackers.NON_PERSISTENT)
     return {common.folder_of(each).resolve() for each in folders}
 
 

@@ -1,7 +1,5 @@
 """Makes a framework's clean-up spare the steps that a restart may need."""
 
-from typing import Any
-
 import wrapt
 
 from ...checkpoint.save import in_flight
@@ -12,7 +10,8 @@ from ...runs import frameworks
 from ...runs.run import Run
 from ..megatron import common
 
-MEGATRON, NEMO_RL = Patch(), Patch()
+MEGATRON = Patch()
+NEMO_RL = Patch()
 
 
 @wraps("cleanup_old_non_persistent_checkpoint", MEGATRON, optional=True)
@@ -50,20 +49,23 @@ def is_spared(path: object) -> bool:
 
 @replaces("shutil", NEMO_RL)
 class Shutil(wrapt.ObjectProxy):  # type: ignore[misc]
-    def rmtree(self, path: Any, *args: Any, **kwargs: Any) -> None:
+    def rmtree(self, path: object, *args: object, **kwargs: object) -> None:
         if not is_spared(path):
             self.__wrapped__.rmtree(path, *args, **kwargs)
 
 
 class _Client(wrapt.ObjectProxy):  # type: ignore[misc]
-    def delete(self, path: Any, *args: Any, **kwargs: Any) -> None:
+    def delete(self, path: object, *args: object, **kwargs: object) -> None:
         if not is_spared(path):
             self.__wrapped__.delete(path, *args, **kwargs)
 
 
 @replaces("MultiStorageClientFeature", MEGATRON, optional=True)
 class ClientFeature(wrapt.ObjectProxy):  # type: ignore[misc]
-    """For MultiStorageClientFeature. While it is on, Bridge deletes through the client."""
+    """Takes the place of MultiStorageClientFeature.
 
-    def import_package(self) -> Any:
+    While that is on, Bridge deletes through the client.
+    """
+
+    def import_package(self) -> object:
         return _Client(self.__wrapped__.import_package())

@@ -1,4 +1,4 @@
-"""verl's and NeMo-RL's lookups of their newest step, which a driver makes for its workers."""
+"""Makes verl's and NeMo-RL's lookups of their newest step pass over a damaged one."""
 
 import torch.distributed as dist
 
@@ -9,7 +9,8 @@ from ...runs import frameworks, trackers
 from ...runs.run import Run
 from ...storage.paths import locate
 
-VERL, NEMO_RL = Patch(), Patch()
+VERL = Patch()
+NEMO_RL = Patch()
 
 
 @wraps("find_latest_ckpt_path", VERL, parameters="path")

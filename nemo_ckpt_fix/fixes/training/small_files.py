@@ -24,7 +24,10 @@ from . import retention
 _write_config: Callable[[str], object] | None = None
 
 
-MEGATRON_LM, BRIDGE, MEGATRON_LM_CONFIG, BRIDGE_CONFIG = Patch(), Patch(), Patch(), Patch()
+MEGATRON_LM = Patch()
+BRIDGE = Patch()
+MEGATRON_LM_CONFIG = Patch()
+BRIDGE_CONFIG = Patch()
 
 
 @wraps("save_checkpoint", MEGATRON_LM, BRIDGE)
@@ -106,15 +109,15 @@ def to_yaml(call: Call) -> object:
 
 @replaces("maybe_msc", MEGATRON_LM, optional=True)
 class Opener(wrapt.ObjectProxy):  # type: ignore[misc]
-    """For maybe_msc."""
+    """Takes the place of maybe_msc, through which Megatron-LM opens its tracker."""
 
-    def open(self, *args: Any, **kwargs: Any) -> Any:
+    def open(self, *args: object, **kwargs: object) -> Any:
         return open_file(Call(self.__wrapped__.open, None, args, kwargs))
 
 
 @replaces("torch", MEGATRON_LM, BRIDGE, optional=True)
 class Torch(wrapt.ObjectProxy):  # type: ignore[misc]
-    def save(self, *args: Any, **kwargs: Any) -> Any:
+    def save(self, *args: object, **kwargs: object) -> Any:
         if len(args) == 2 and _is_local(args[1], TRAIN_STATE, STATE):
             data = io.BytesIO()
             self.__wrapped__.save(args[0], data, **kwargs)
@@ -124,7 +127,7 @@ class Torch(wrapt.ObjectProxy):  # type: ignore[misc]
 
 @replaces("shutil", MEGATRON_LM, BRIDGE, optional=True)
 class Shutil(retention.Shutil):
-    def copy(self, source: Any, target: Any, **kwargs: Any) -> Any:
+    def copy(self, source: Any, target: Any, **kwargs: object) -> Any:
         if not _is_local(target, STATE):
             return self.__wrapped__.copy(source, target, **kwargs)
         _replace(target, lambda path: self.__wrapped__.copy(source, path, **kwargs))

@@ -1,4 +1,4 @@
-"""Megatron-FSDP's offsets of uneven shards, for which each save makes a collective for each tensor.
+"""Remembers the offsets of Megatron-FSDP's uneven shards, which cost a collective for each tensor.
 
 They follow from the ranks' shapes, so an earlier save's serve while no rank's shapes have changed.
 """
@@ -22,7 +22,8 @@ from ..megatron import common, plans
 _Answers = list[tuple[object, object]]
 
 
-PREPROCESSING, OFFSETS = Patch(), Patch()
+PREPROCESSING = Patch()
+OFFSETS = Patch()
 
 
 @dataclass

@@ -34,17 +34,17 @@ def ours():
      [TENSOR], "text", TENSOR.to_sparse()],
 )  # fmt: skip
 def test_what_is_not_one_contiguous_tensor_is_checked_but_not_understood(value):
-    with parser.Record.of(saved(value)) as record:
+    with parser.ZipRecord.of(saved(value)) as record:
         assert record.layout() is None and record.check()
 
 
 def test_fp8_is_understood():
-    with parser.Record.of(saved(TENSOR.to(torch.float8_e5m2))) as record:
+    with parser.ZipRecord.of(saved(TENSOR.to(torch.float8_e5m2))) as record:
         assert record.layout()[1:4] == ("float8_e5m2", (3, 20), 60)
 
 
 def test_the_format_from_before_zip_is_neither():
-    with parser.Record.of(saved(TENSOR, _use_new_zipfile_serialization=False)) as record:
+    with parser.ZipRecord.of(saved(TENSOR, _use_new_zipfile_serialization=False)) as record:
         assert record.layout() is None and not record.check()
 
 
@@ -58,7 +58,7 @@ def test_every_whole_pickle_passes_the_scan(protocol):
 def test_a_header_that_moves_the_data_past_the_end():
     data = bytearray(ours())
     data[data.index(b"archive/data/0") - 1] ^= 16
-    with pytest.raises(Damage), parser.Record.of(bytes(data)) as record:
+    with pytest.raises(Damage), parser.ZipRecord.of(bytes(data)) as record:
         record.layout()
 
 

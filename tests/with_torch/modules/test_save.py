@@ -39,7 +39,7 @@ def start(path, value, blocking=True, seen=None):
 
     def upstream(own, attempt):
         rank = attempt.root.rank
-        pieces = segments.cut([segments.whole(0, torch.tensor(value + rank))])
+        pieces = segments.cut([segments.piece_of(0, torch.tensor(value + rank))])
         files = {f"__{rank}_{own.staging.tag}0.distcp": pieces}
         own.plan(WriteJob(own.destination, files, exclusive=True))
         if blocking:
