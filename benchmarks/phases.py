@@ -25,7 +25,7 @@ OURS = {
 
 
 @contextmanager
-def clocked():
+def clocked(parts=None):
     """Yields the seconds spent in each part so far."""
     seconds = Counter()
 
@@ -40,7 +40,7 @@ def clocked():
         return call
 
     with ExitStack() as stack:
-        for phase, places in (OURS | {"read": [(Reader, "read")]}).items():
+        for phase, places in (parts or OURS | {"read": [(Reader, "read")]}).items():
             for owner, name in places:
                 timed = clock(phase, getattr(owner, name))
                 stack.enter_context(mock.patch.object(owner, name, timed))

@@ -136,6 +136,8 @@ def tables(results):
         ]
         parts.append(_table(header, rows))
     for part, title in (
+        ("plain", "torch's own calls"),
+        ("checks", "On two ranks"),
         ("seal", "With the seal"),
         ("nan", "Look for NaN"),
         ("gluster", "Seconds on GlusterFS"),

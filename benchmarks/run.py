@@ -22,6 +22,8 @@ PARTS = {
     "pretrain": ("0.19", "pretrain.py", []),
     "0.16": ("0.16", "saves.py", [*OURS, "limit", "stock", "dcp", "patched dcp", "tenfold"]),
     "0.21": ("0.21", "saves.py", [*OURS, *["nvrx"] * GPU, "stock"]),
+    "plain": ("0.16", "plain.py", []),
+    "checks": ("0.16", "checks.py", []),
     "loads": ("0.16", "loads.py", ["memory"]),
     "cold": ("0.16", "loads.py", ["cold"]),
     "seal": ("0.16", "seal.py", []),

@@ -13,7 +13,7 @@ import re
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
@@ -40,6 +40,13 @@ class _LastResort(logging.Handler):
 def printable(text: str) -> str:
     """Escape the characters that a terminal would act on, or that no encoding has."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def listed(names: Iterable[str], most: int = 10) -> str:
+    """Join some names for a message, and count those that there is no room for."""
+    unique = sorted(set(names))
+    rest = f" and {len(unique) - most} more" if len(unique) > most else ""
+    return ", ".join(unique[:most]) + rest
 
 
 def _name_every_line(record: logging.LogRecord) -> bool:
@@ -80,7 +87,9 @@ def _log(level: int, message: str) -> None:
     logger.log(level, "%s", message)
 
 
-Kind = Literal["save", "save_failed", "load", "load_failed", "retry", "fallback", "nan"]
+Kind = Literal[
+    "save", "save_failed", "load", "load_failed", "retry", "fallback", "nan", "unread", "divergent"
+]
 
 
 @dataclass(frozen=True)
@@ -111,6 +120,8 @@ class LoadRecord:
     retries: int
     #: Of the save that was loaded, or None if it has no seal.
     save_id: str | None = None
+    #: The first few files in the checkpoint's folder that the load has not checked.
+    unchecked_files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -201,7 +212,6 @@ def failed(kind: Kind, path: object, error: BaseException) -> None:
 
 def publish_save(record: SaveRecord, nan: str | None) -> None:
     """Tell of a save that has been committed, and of a parameter in it that holds NaN."""
-    SUMMARY.note_save(record.pause_seconds, record.total_seconds)
     if rank() == 0:
         logger.info(
             "saved %r: bytes=%d pause=%.2fs total=%.2fs retries=%d transport=%s",
@@ -220,6 +230,8 @@ def publish_load(record: LoadRecord) -> None:
     SUMMARY.note_load()
     if rank() == 0:
         checked = "all" if record.bytes and not record.unchecked_bytes else "NOT ALL"
+        if record.unchecked_files:
+            checked += f" unchecked_files={listed(record.unchecked_files)!r}"
         logger.info(
             "loaded %r: bytes=%d total=%.2fs retries=%d checked=%s",
             record.path, record.bytes, record.total_seconds, record.retries, checked,

@@ -23,8 +23,13 @@ TRIGGERS = """
     nemo.core.connectors.save_restore_connector
     nemo.lightning
     nemo.utils.exp_manager
+    nemo_automodel.components.checkpoint
+    nemo_automodel.recipes.base_recipe
     nemo_rl.utils.checkpoint
     nvidia_resiliency_ext.checkpointing
+    torchtitan.components.checkpointer
+    transformers.trainer
+    transformers.trainer_utils
     verl.utils.checkpoint.checkpoint_manager
 """.split()  # noqa: SIM905
 

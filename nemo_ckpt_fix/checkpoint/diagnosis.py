@@ -8,7 +8,7 @@ import itertools
 import operator
 import re
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -20,10 +20,11 @@ from ..distributed.calls import Group
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, combine
 from ..format.index import Entry
-from ..format.layout import INDEX, MARKER, writer_of
+from ..format.layout import INDEX, MARKER, shards, writer_of
 from ..storage import small_files, verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice, damage_error
+from . import neighbours
 
 
 class Sighting(NamedTuple):
@@ -44,6 +45,8 @@ class Evidence(NamedTuple):
     missing: Sighting | None
     #: If nobody has met anything, the ranks read all of the data to find out.
     is_worth_a_search: bool = False
+    #: The job will not fall back by itself, so the error should say where it could resume.
+    needs_advice: bool = False
 
 
 def explain(
@@ -63,6 +66,8 @@ def explain(
         return None
     if dissenter is None:
         text = f"rank {found.rank}: the checkpoint is damaged: {found.problem}"
+        if other := _whole_neighbour(folder, evidence, group):
+            text += f"\nThe newest whole checkpoint beside it is {str(other)!r}"
         cause = damage_error(path, found.problem)
         return combine(f"loading {str(path)!r} failed: {text}", (found.rank,), [cause, error])
     text = (
@@ -70,6 +75,38 @@ def explain(
         f" whole. The host of rank {found.rank} may have a stale cache, or be failing."
     )
     return combine(text, (found.rank,), [error])
+
+
+def _whole_neighbour(folder: StoragePath, evidence: Evidence, group: Group) -> StoragePath | None:
+    """Find the newest checkpoint beside this one that passes every check. This is a collective."""
+
+    def look(attempt: Attempt) -> StoragePath | None:
+        is_asked = evidence.needs_advice and attempt.root.index == 0
+        listed = neighbours.candidates(folder, attempt.root.size) if is_asked else None
+        others: list[StoragePath] = attempt.round("neighbours", listed) or []
+        for other in others:
+            if attempt.round("neighbour", _is_share_whole(other, attempt), operator.and_):
+                return other
+        return None
+
+    with suppress(CheckpointError):
+        return LockStep(f"looking beside {str(folder)!r}", group).run(look)
+    return None
+
+
+def _is_share_whole(folder: StoragePath, attempt: Attempt) -> bool:
+    """Check the data files named after this rank. The first rank also checks the small files."""
+    report = Report(folder)
+    (small_files.check if attempt.root.index == 0 else small_files.find_seal)(report)
+    for record in _own_records(report, attempt):
+        if report.ok:
+            verify.check_records(report, [record])
+    return report.verdict == "whole"
+
+
+def _own_records(report: Report, attempt: Attempt) -> Iterator[Entry]:
+    root = attempt.root
+    return verify.records_in(report, lambda name: writer_of(name) % root.size == root.index)
 
 
 def damage_in(folder: StoragePath) -> Problem | None:
@@ -120,7 +157,7 @@ def _search(folder: StoragePath, attempt: Attempt) -> Sighting | None:
     root, listed = attempt.root, Report(folder)
     small_files.find_seal(listed)
     save = listed.seal.id if listed.seal else None
-    for record in verify.records_in(listed, lambda name: writer_of(name) % root.size == root.index):
+    for record in _own_records(listed, attempt):
         report = check_twice(folder, functools.partial(verify.check_records, batch=[record]))
         if report.damage:
             return Sighting(root.rank, report.damage, record, save)
@@ -152,7 +189,7 @@ def _is_missing_for_all(folder: StoragePath, name: str, attempt: Attempt) -> boo
     try:
         names = folder.listdir()
         # Without a small file, only the data says that this is the checkpoint's own directory.
-        shared = MARKER in names or INDEX in names
+        shared = MARKER in names or INDEX in names or bool(shards(names))
         shared = shared or (name == MARKER and verify.holds_a_save(folder, names))
         absent = everyone and shared and name not in names
     except OSError:

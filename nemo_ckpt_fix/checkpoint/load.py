@@ -7,7 +7,7 @@
     plan      all ranks   upstream's
     read      each rank                 its records, checked on threads (reader.py)
               each rank                 the index is still the one that it noted, or all try again
-    end       all ranks   "tally"       bytes read, and how many of them had no check
+    end       all ranks   "tally"       bytes read, how many had no check, and which entries
 
 After a failure the ranks meet once more, to decide whether it is damage (diagnosis.py). A call
 that upstream lets one rank make alone goes the same way, with a group of one.
@@ -20,17 +20,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import torch.distributed as dist
+from torch.distributed.checkpoint import LoadPlan
 
 from .. import log, settings
 from ..distributed.attempt import Aborted, Attempt
 from ..distributed.calls import ALONE, Group, Ticket, numbered
-from ..distributed.channel import add_up
 from ..distributed.failures import interruption
 from ..distributed.lockstep import LockStep
 from ..errors import DamagedCheckpointError, Retryable, combine
+from ..format import layout
 from ..format import seal as seals
 from ..format.index import Entry
-from ..format.layout import COMMON, INDEX, Format
+from ..format.layout import COMMON, INDEX, MARKER, Format
 from ..format.seal import Seal
 from ..runs import frameworks, notes
 from ..runs.history import HISTORY
@@ -40,11 +41,12 @@ from ..storage.commit import recover
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, Report, check_twice, problem_in
 from ..undo import collector_paused, interruptible
-from . import diagnosis
+from . import diagnosis, unread
 from .diagnosis import Evidence, Sighting
 from .reader import CheckedReader
 
 T = TypeVar("T")
+_MOST_FILES = 100
 
 
 class Replaced(Retryable):
@@ -59,6 +61,25 @@ class Version(NamedTuple):
     identity: object
     #: How many ranks saved it, if it is sealed.
     ranks: int = 0
+
+
+class _Tally(NamedTuple):
+    """What some ranks have read."""
+
+    size: int = 0
+    #: How many of those bytes had no check.
+    unchecked: int = 0
+    unchecked_files: tuple[str, ...] = ()
+    reads: unread.Reads | None = None
+
+    def join(self, other: "_Tally") -> "_Tally":
+        both = self.reads and other.reads and self.reads.join(other.reads)
+        return _Tally(
+            self.size + other.size,
+            self.unchecked + other.unchecked,
+            self.unchecked_files or other.unchecked_files,
+            both or self.reads or other.reads,
+        )
 
 
 @dataclass
@@ -88,6 +109,9 @@ class Load:
         self._readers: dict[StoragePath, CheckedReader] = {}
         self._damage: Sighting | None = None
         self._has_checked_common = False
+        #: torch's Metadata, and the keys in it that this rank has asked for.
+        self._index: object = None
+        self._keys: set[str] = set()
 
     @property
     def version(self) -> Version | None:
@@ -98,6 +122,11 @@ class Load:
     def touched(self) -> set[str]:
         """Return the keys of the tensors that the latest attempt has filled, even in failing."""
         return {key for reader in self._readers.values() for key in reader.keys}
+
+    def note_plan(self, index: object, plan: LoadPlan) -> None:
+        """Note which entries of the checkpoint's index this rank is about to read."""
+        self._index = index
+        self._keys.update(item.storage_index.fqn for item in plan.items)
 
     @interruptible
     def run(
@@ -110,17 +139,14 @@ class Load:
         """
         began = time.monotonic()
 
-        def body(attempt: Attempt) -> tuple[T, log.LoadRecord]:
+        def body(attempt: Attempt) -> tuple[T, _Tally, int]:
             self._begin_attempt()
             with self._unchanged(attempt):
                 result = read(attempt)
-            size, unchecked = attempt.round("tally", self._tally(), add_up)
-            seconds, seal = time.monotonic() - began, self._seal()
-            return result, log.LoadRecord(
-                str(self.path), size, unchecked, seconds, attempt.number, seal.id if seal else None
-            )
+            own = _Tally() if is_partial else self._tally(attempt)
+            return result, attempt.round("tally", own, _Tally.join), attempt.number
 
-        def in_lock_step(ticket: Ticket) -> tuple[T, log.LoadRecord]:
+        def in_lock_step(ticket: Ticket) -> tuple[T, _Tally, int]:
             step = LockStep(
                 f"loading {str(self.path)!r}", group, subgroups, True, rollback, errors=self.errors,
                 path=self.path, ticket=ticket,
@@ -128,14 +154,23 @@ class Load:
             with collector_paused(), self._explained(group):
                 return step.run(body)
 
-        result, record = numbered(group, lambda: (self.folder, None), in_lock_step)
+        result, tally, retries = numbered(group, lambda: (self.folder, None), in_lock_step)
         if not is_partial:
-            seal = self._seal()
-            HISTORY.note_load(self.folder, seal, is_resume=self.is_resume)
-            if seal and seal.nan and log.rank() == 0:
-                log.logger.warning("%r was saved with NaN in %r", str(self.path), seal.nan)
-            log.publish_load(record)
+            self._publish(tally, time.monotonic() - began, retries)
         return result
+
+    def _publish(self, tally: _Tally, seconds: float, retries: int) -> None:
+        seal = self._seal()
+        HISTORY.note_load(self.folder, seal, is_resume=self.is_resume)
+        if seal and seal.nan and log.rank() == 0:
+            log.logger.warning("%r was saved with NaN in %r", str(self.path), seal.nan)
+        record = log.LoadRecord(
+            str(self.path), tally.size, tally.unchecked, seconds, retries,
+            seal.id if seal else None, tally.unchecked_files,
+        )  # fmt: skip
+        log.publish_load(record)
+        if tally.reads and self._index and (counts := unread.left_behind(self._index, tally.reads)):
+            unread.report(self.path, counts)
 
     @contextmanager
     def _unchanged(self, attempt: Attempt) -> Iterator[None]:
@@ -150,11 +185,7 @@ class Load:
         )
         if len(seen) > 1 and seen[0][0] == seen[1][0]:
             raise Replaced
-        if len(steps) > 1:
-            raise combine(
-                f"the ranks have chosen different steps to resume from, {steps[0]!r} and"
-                f" {steps[1]!r}: their hosts do not see the same files. Start the job again"
-            )
+        refuse_different_steps(steps)
         try:
             yield
         except BaseException as error:  # torch's CheckpointException is no Exception.
@@ -236,11 +267,26 @@ class Load:
     def _seal(self) -> Seal | None:
         return next((each.report.seal for each in self._readers.values()), None)
 
-    def _tally(self) -> tuple[int, int]:
-        """Count the bytes that were read, and those of them that were not checked."""
+    def _tally(self, attempt: Attempt) -> _Tally:
         records = [each for reader in self._readers.values() for each in reader.records.values()]
         unchecked = (length for length, is_checked in records if not is_checked)
-        return sum(length for length, _ in records), sum(unchecked)
+        # Ranks outside the group may be reading the rest, by a call of their own.
+        is_everyone = not dist.is_initialized() or attempt.root.size == dist.get_world_size()
+        reads = None
+        if is_everyone and hasattr(self._index, "state_dict_metadata"):
+            reads = unread.reads_of(self._index, self._keys, self.version)
+        files = self._unchecked_files() if log.rank() == 0 else ()
+        return _Tally(sum(length for length, _ in records), sum(unchecked), files, reads)
+
+    def _unchecked_files(self) -> tuple[str, ...]:
+        """List what else lies in the checkpoint's folder. The caller may read that by itself."""
+        with suppress(OSError):
+            names = {name for name in self.folder.listdir() if not name.startswith(".")}
+            foreign = () if self.format.has_marker else (MARKER, COMMON)
+            names -= {*layout.own_files(list(names))}.difference(foreign)
+            names.update(name for each in self._readers.values() for name in each.report.unchecked)
+            return tuple(sorted(names)[:_MOST_FILES])
+        return ()
 
     @contextmanager
     def _explained(self, group: Group) -> Iterator[None]:
@@ -262,7 +308,8 @@ class Load:
         """Return what this rank has met. Files that a later save has deleted prove nothing."""
         missing = next((each.missing for each in self._readers.values() if each.missing), None)
         may_fall_back = self.is_resume and not settings.current().salvage
-        evidence = Evidence(None, None, self.is_checked and may_fall_back)
+        falls_back = self.is_resume or bool(self._chosen_alone())
+        evidence = Evidence(None, None, self.is_checked and may_fall_back, not falls_back)
         with suppress(OSError):
             if (missing or self._damage) and self._look(recovers=False) == self.version:
                 absence = missing and Sighting(log.rank(), missing)
@@ -271,8 +318,17 @@ class Load:
 
     def _is_to_note(self, error: DamagedCheckpointError) -> bool:
         step = frameworks.step_of(self.folder)
-        falls_back_later = step and step.framework not in (frameworks.MEGATRON, frameworks.SWIFT)
+        falls_back_later = step and step.framework != frameworks.MEGATRON
         return bool(self.leaves_notes and falls_back_later and log.rank() in error.ranks)
+
+
+def refuse_different_steps(names: Sequence[str]) -> None:
+    """Raise if the steps that the ranks have each chosen alone are not all the same."""
+    if len(names) > 1:
+        raise combine(
+            f"the ranks have chosen different steps to resume from, {names[0]!r} and"
+            f" {names[1]!r}: their hosts do not see the same files. Start the job again"
+        )
 
 
 def _first_two(first: list[T], second: list[T]) -> list[T]:

@@ -42,6 +42,12 @@ class Search(NamedTuple):
         return self.name or ("" if self.has_searched and not self.is_in_doubt else None)
 
 
+class FlatModel(NamedTuple):
+    """A state dict whose tensors at the top level are the model's."""
+
+    state: Mapping[str, object]
+
+
 def search(state: object) -> Search:
     """Search this rank's share of the model."""
     try:
@@ -61,8 +67,10 @@ def search(state: object) -> Search:
 
 def _model(state: object) -> list[_Leaf]:
     leaves: list[_Leaf] = []
-    for key, value in state.items() if isinstance(state, Mapping) else ():
-        if _MODEL.fullmatch(str(key)):
+    is_flat = isinstance(state, FlatModel)
+    entries = state.state if isinstance(state, FlatModel) else state
+    for key, value in entries.items() if isinstance(entries, Mapping) else ():
+        if _MODEL.fullmatch(str(key)) or (is_flat and isinstance(value, torch.Tensor)):
             _collect(value, str(key), leaves)
     return leaves
 

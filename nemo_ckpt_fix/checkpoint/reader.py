@@ -1,7 +1,10 @@
 """Carries out a LoadPlan: every record is checked, whoever then delivers it."""
 
 import dataclasses
+import functools
 import io
+import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO, Any
@@ -12,7 +15,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 
 from .. import log, settings
 from ..deadlines import STORAGE
-from ..format import index
+from ..format import index, safetensors
 from ..format.index import Entry
 from ..format.seal import Seal
 from ..storage.local import LocalPath
@@ -25,7 +28,7 @@ from ..undo import overriding
 class CheckedReader:
     """This rank's reads from one checkpoint, in one attempt at a load."""
 
-    def __init__(self, report: Report, on_damage: Callable[[Problem, Entry], None]) -> None:
+    def __init__(self, report: Report, on_damage: Callable[[Problem, Entry | None], None]) -> None:
         #: Of the index.
         self.report, self._folder, self._on_damage = report, report.path, on_damage
         #: A file that it could not find, and a tensor in it.
@@ -63,6 +66,37 @@ class CheckedReader:
         for record in fresh:
             record.items = []
         self._read(None, fresh)
+
+    def check_shards(self, reader: Any, plan: LoadPlan, planner: Any) -> None:
+        """Check the tensors that a reader of safetensors is about to read, if they are sealed."""
+        self._check_that_no_shard_is_missed(getattr(planner, "metadata", None))
+        sealed = self.report.seal.data_files if self.report.seal else {}
+        header = functools.cache(
+            lambda name: safetensors.read_header((self._folder / name).source())
+        )
+        records = []
+        for key in {item.storage_index for item in plan.items}:
+            place = reader.storage_data[key]
+            file, length = os.path.basename(place.relative_path), math.prod(place.shape)
+            length *= place.dtype.itemsize
+            if file not in sealed or not self.report.seal:
+                self.records[file, len(self.records)] = length, False
+            elif length:
+                # Automodel's reader may rename the keys, but then it knows the offsets.
+                offset = getattr(place, "offset", None) or header(file).tensors[key.fqn][0]
+                crc = self.report.seal.crc_of(file, offset, length)
+                records.append(Record(file, offset, length, key.fqn, False, crc, is_bare=True))
+        self._read(None, records)
+
+    def _check_that_no_shard_is_missed(self, metadata: Any) -> None:
+        """Fail if a missing file leaves a gap in a tensor. A reader would not fill that part."""
+        damage = self.report.damage
+        if not (damage and damage.is_absence and self.report.shards):
+            return
+        if key := index.badly_tiled(metadata, getattr(metadata, "state_dict_metadata", ())):
+            self._on_damage(damage._replace(tensor=key), None)
+        elif log.rank() == 0:
+            log.warn_once("%r: %s, but no tensor that is read has a gap", str(self._folder), damage)
 
     def _records_of(self, reader: FileSystemReader, items: list[ReadItem]) -> list[Record]:
         records = records_of(reader, items, self.report.seal)

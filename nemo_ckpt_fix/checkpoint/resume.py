@@ -11,8 +11,9 @@ from ..distributed.attempt import Attempt
 from ..distributed.lockstep import LockStep
 from ..errors import CheckpointError, DamagedCheckpointError, combine
 from ..runs import choose, frameworks, notes, trackers
-from ..runs.frameworks import MODELOPT, Step
+from ..runs.frameworks import Step
 from ..runs.history import HISTORY
+from ..runs.parts import MODELOPT
 from ..runs.run import Run, report_fallback, report_nan
 from ..runs.trackers import Pointer
 from ..storage.paths import StoragePath, locate

@@ -38,7 +38,8 @@ from ..distributed.calls import Group, Ticket, give_up_async_save
 from ..distributed.channel import add_up
 from ..distributed.lockstep import LockStep
 from ..format.layout import INDEX, Format
-from ..runs.frameworks import Parts
+from ..format.seal import Lineage
+from ..runs.parts import Parts
 from ..storage.commit import recover
 from ..storage.paths import StoragePath
 from ..transfer import buffers
@@ -88,6 +89,9 @@ class Request:
     blocking: bool
     #: It runs on a thread beside training, from a copy on the host.
     in_background: bool = False
+    #: It runs in torch's helper process. The job has worked out its `lineage`, on the leader.
+    is_in_helper: bool = False
+    lineage: Lineage | None = None
     group: Group = None
     #: Smaller groups on which upstream also makes collectives.
     subgroups: Sequence[dist.ProcessGroup] = ()
@@ -127,10 +131,9 @@ class Save:
         self.request, self._ticket = request, ticket
         #: Resolved now: the working directory may change before an async save is finalized.
         self.destination = request.folder.resolve()
-        self._began = time.monotonic()
         self._nan = nan.Search()
         self._id = self._transport = ""
-        self._pause, self._bytes, self._retries = 0.0, 0, 0
+        self._bytes = self._retries = 0
         #: The caller is inside this save, so a later one can only have interrupted it.
         self._is_running = False
         self._open()
@@ -141,6 +144,12 @@ class Save:
         self._staging = Staging(self.request, self.destination)
         self._job: Job | None = None
         self._is_written_twice = False
+        #: How many bytes upstream has written on this rank, without a job.
+        self._written = 0
+
+    @property
+    def id(self) -> str:
+        return self._id
 
     @property
     def state(self) -> State:
@@ -238,8 +247,14 @@ class Save:
         if self._state is State.OPEN:
             self._move(State.WRITING)
             self._job = job
+            if job:
+                job.pause = self._ticket.pause
         elif job:
             self._is_written_twice = True
+
+    def note_written(self, size: int) -> None:
+        """Count the bytes that upstream has written in place on this rank."""
+        self._written += size
 
     def write(self, attempt: Attempt) -> None:
         """Run the job of a blocking save, until every rank's files are written.
@@ -317,7 +332,7 @@ class Save:
             self._move(State.WRITTEN)
         files, _, rewrites = self._job.result() if self._job else Written(None, [])
         has_saved = bool(self._job or staging.has_drafted() or not staging.is_in_use)
-        own = sum(file.size for file in files or ()), rewrites, has_saved
+        own = self._written + sum(file.size for file in files or ()), rewrites, has_saved
         (self._bytes, rewrites, has_saved), self._nan = attempt.round(
             "tally", (own, self._nan), lambda a, b: (add_up(a[0], b[0]), a[1].join(b[1]))
         )
@@ -394,7 +409,7 @@ class Save:
             self._end(State.ABORTED)
             request.reset()
 
-        request, began = self.request, time.monotonic()
+        request, ticket = self.request, self._ticket
         # Rank 0 goes on to move or delete files, and must have no head start on its peers.
         step = self._lock_step(
             rollback=roll_back, clean_ups=lambda: self._staging.steps_to_discard(),
@@ -404,15 +419,16 @@ class Save:
             log.within_save(lambda: self._id),
             log.recording_failure("save_failed", request.path),
             nullcontext() if request.in_background else collector_paused(),
+            nullcontext() if request.in_background else ticket.pause.running(),
         ):
             result = step.run(noting_transport)
-        now = time.monotonic()
-        self._pause += 0 if request.in_background else now - began
         if self._state is State.COMMITTED:
             record = log.SaveRecord(
-                str(request.path), self._bytes, self._pause, now - self._began, self._retries,
-                self._transport, self._id,
+                str(request.path), self._bytes, ticket.pause.seconds,
+                time.monotonic() - ticket.began, self._retries, self._transport, self._id,
             )  # fmt: skip
+            if not request.is_in_helper:
+                log.SUMMARY.note_save(record.pause_seconds, record.total_seconds)
             log.publish_save(record, self._nan.proved)
         return result
 

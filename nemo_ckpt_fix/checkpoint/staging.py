@@ -149,7 +149,7 @@ class Staging:
     def _claim(self, other_stages: Collection[str], may_use_stock_names: bool) -> _Claim | None:
         """Claim the destination on the leader, or else warn that the save has to do without."""
         request, reason = self._request, self._request.unsupported_reason
-        self._lineage = HISTORY.next_save(request.folder)
+        self._lineage = request.lineage or HISTORY.next_save(request.folder)
         if not reason:
             if not request.format.has_marker:  # Megatron's callers make it themselves.
                 self._destination.mkdir(parents=True)

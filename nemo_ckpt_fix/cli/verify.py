@@ -9,17 +9,23 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..log import printable
+from ..errors import Unknown
+from ..format import layout, safetensors
+from ..log import listed, printable
 from ..runs import files, frameworks, judge, trackers
 from ..runs.frameworks import Step
+from ..runs.judge import Depth
+from ..storage import verify
 from ..storage.paths import StoragePath
-from ..storage.report import MISSING, Problem, Report
+from ..storage.report import MISSING, Problem, Report, check_twice
 from .examine import Examiner, ResumePoint, path_of
 
 #: NeMo's deepest is RUN/VERSION/checkpoints/NAME/weights.
 _MAX_DEPTH = 5
 _SHOWN_PROBLEMS = 10
 _LABELS = {"whole": "ok", "damaged": "BAD", "unknown": "UNKNOWN"}
+#: In a layout that we do not know, a folder with such a name is only a part of a step.
+_PART = re.compile(r"(model|weights|optim|optimizer)(_\d+)?")
 _PRUNED = [Problem(role, None, MISSING) for role in ("actor", "critic")]
 
 
@@ -32,27 +38,31 @@ def _is_under(path: StoragePath, folder: StoragePath) -> bool:
 
 
 def _find(root: StoragePath, run: StoragePath | None) -> list[Step | StoragePath]:
-    """List the steps under a folder, and the checkpoints that are part of none, by number."""
+    """List the steps under a folder, by number, and the other folders that have weights."""
     steps = frameworks.steps(run) if run else [frameworks.step_at(root)]
     found: dict[StoragePath, Step | StoragePath] = {}
     unreachable = []
-    for listed in filter(None, steps):
+    for named in filter(None, steps):
         try:
-            if not listed.path.is_dir():
+            if not named.path.is_dir():
                 continue
         except OSError:  # Its own check will say what the matter is.
-            unreachable.append(listed.path.name)
-        found[listed.path.absolute()] = listed
-    for path in files.checkpoints(root, _MAX_DEPTH, skip=unreachable):
-        step = frameworks.step_of(path)
+            unreachable.append(named.path.name)
+        found[named.path.absolute()] = named
+    for path, is_checkpoint in files.walk(
+        root, _MAX_DEPTH, into_checkpoints=True, skip=unreachable
+    ):
+        if not (is_checkpoint or files.holds_weights(path)):
+            continue
+        folder = path if is_checkpoint else path.parent
         # Someone who names one part of a step asks about that part.
-        if step and _is_under(step.path, root):
-            inside = os.path.relpath(step.path.path, root.absolute().path)
-            found.setdefault(
-                step.path, step._replace(path=root if inside == "." else root / inside)
-            )
+        if step := _step_under(root.absolute(), folder) or _step_under(
+            root.resolve(), folder.resolve()
+        ):
+            step = step._replace(path=root if step.path.path == "." else root / step.path.path)
+            found.setdefault(step.path.absolute(), step)
         else:
-            found[path.absolute()] = path
+            found.setdefault(folder.absolute(), folder)
 
     places = {step.path.absolute(): -place for place, step in enumerate(steps) if step}
 
@@ -64,12 +74,49 @@ def _find(root: StoragePath, run: StoragePath | None) -> list[Step | StoragePath
     return [found[path] for path in sorted(found, key=order)]
 
 
-def _check_alone(path: StoragePath, examiner: Examiner) -> Report:
-    report = _copy(examiner.check(path, examiner.depth))
-    named = path.absolute().parent if path.absolute().name == "weights" else path.absolute()
+def _step_under(root: StoragePath, folder: StoragePath) -> Step | None:
+    """Find the step that a folder is a part of, if that is under the root. Its path is relative."""
+    step = frameworks.step_of(folder)
+    if step is None or not _is_under(step.path, root):
+        return None
+    return step._replace(path=type(root)(os.path.relpath(step.path.path, root.path)))
+
+
+def _check_alone(folder: StoragePath, examiner: Examiner, others: set[StoragePath]) -> Report:
+    """Check a folder that is in no step, and all files under it that are not in `others`."""
+    is_checkpoint = verify.holds_a_save(folder, folder.listdir())
+    report = _copy(examiner.check(folder, examiner.depth)) if is_checkpoint else Report(folder)
+    seen = others - {folder.resolve()}
+    for path, is_inner in files.walk(folder, _MAX_DEPTH, into_checkpoints=True, seen=seen):
+        if not is_inner:
+            report.merge(_check_file(folder, os.path.relpath(path.path, folder.path), examiner))
+    named = folder.absolute().parent if folder.absolute().name == "weights" else folder.absolute()
     if (mark := frameworks.unfinished_mark(named)).exists():
         report.add_damage(*judge.mark_problem(mark, report.ok))
     return report
+
+
+def _check_file(folder: StoragePath, name: str, examiner: Examiner) -> Report:
+    skip_data = examiner.depth < Depth.DATA
+    return check_twice(
+        folder, lambda own: files.check(own, name, needed=False, skip_data=skip_data)
+    )
+
+
+def _check_named_file(file: StoragePath, examiner: Examiner) -> Report:
+    """Check a file that the user has named. It may be torch.save's, whatever it is called."""
+    if file.name.endswith(".nemo"):
+        return judge.examine_nemo_file(file, examiner.depth, examiner.check)
+
+    def check(report: Report) -> None:
+        with report.checking(file.name):
+            if layout.data_name(file.name):
+                raise Unknown("it is a data file, which only its checkpoint's index describes")
+            files.check_torch_file(report, file.name, examiner.depth < Depth.DATA)
+
+    if file.name.endswith(safetensors.SUFFIX):
+        return dataclasses.replace(_check_file(file.parent, file.name, examiner), path=file)
+    return dataclasses.replace(check_twice(file.parent, check), path=file)
 
 
 def _check_step(step: Step, examiner: Examiner, point: ResumePoint) -> tuple[list[Report], bool]:
@@ -85,32 +132,45 @@ def _check_step(step: Step, examiner: Examiner, point: ResumePoint) -> tuple[lis
     if is_old and verdict.files.damage in _PRUNED:  # verl keeps its own number of each role.
         return reports, False
     is_in_question = step == point.step or any(step == each for each, _ in point.skipped)
-    if not reports and (verdict.has_weights or is_in_question):
-        reports = [Report(step.path)]
-    if reports:
-        reports[0].merge(verdict.files)
-    return reports, bool(reports) and not verdict.nan and all(report.ok for report in reports)
+    if not (reports or verdict.has_weights or is_in_question):
+        return [], False
+    own = next((report for report in reports if report.path == step.path), None)
+    if own is None and (verdict.files != Report(step.path) or not reports):
+        own = Report(step.path)
+        for part in (each for each in reports if not each.ok):  # Its line must not say "ok" then.
+            add = own.add_damage if part.damage else own.add_doubt
+            add(os.path.relpath(part.path.path, step.path.path), None, "has not passed its check")
+        reports.append(own)
+    if own:
+        own.merge(verdict.files)
+    return reports, not verdict.nan and all(report.ok for report in reports)
 
 
 def _copy(report: Report) -> Report:
-    return dataclasses.replace(report, problems=[*report.problems], notes=[*report.notes])
+    lists = {name: list(value) for name, value in vars(report).items() if isinstance(value, list)}
+    return dataclasses.replace(report, **lists)  # type: ignore[arg-type]
 
 
-def _common_folder(reports: list[Report]) -> str:
-    common = reports[0].path
-    while not all(_is_under(report.path, common) for report in reports):
-        common = common.parent
-    return str(common)
+def _whole_of(path: StoragePath) -> StoragePath:
+    """Return what has to be whole for a folder to be of use: itself, or what it is a part of."""
+    step = frameworks.step_of(path)
+    if step and step.framework.parts(step.path).keys() != {"."} and step.path != path.absolute():
+        return step.path
+    return path.parent if _PART.fullmatch(path.name) else path
 
 
 def _show(report: Report, quick: bool) -> None:
-    facts = [f"{report.records} records", f"{report.bytes / 1e6:,.1f} MB"] if report.ok else []
+    facts: list[str] = []
+    if report.ok and report.records:
+        facts += f"{report.records} records", f"{report.bytes / 1e6:,.1f} MB"
+    if report.ok and report.checked:
+        facts.append(f"checked {listed(report.checked)}")
     if seal := report.seal:
         when = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seal.time))
         facts.append(f"sealed {when} by {seal.ranks} {'ranks' if seal.ranks > 1 else 'rank'}")
         if seal.nan:
             facts.append(f"NaN in {seal.nan!r}")
-    elif report.ok:
+    elif report.ok and report.records:
         facts.append("not sealed")
     if quick and report.ok:
         facts.append("no CRCs")
@@ -120,6 +180,8 @@ def _show(report: Report, quick: bool) -> None:
         _say(f"       {line}")
     if report.problem_count > _SHOWN_PROBLEMS:
         _say(f"       and {report.problem_count - _SHOWN_PROBLEMS} more problems")
+    if report.unchecked:
+        _say(f"       not checked: {listed(report.unchecked)}")
 
 
 def _as_json(report: Report) -> dict[str, object]:
@@ -134,6 +196,8 @@ def _as_json(report: Report) -> dict[str, object]:
         "problems": [problem._asdict() for problem in report.problems],
         "problem_count": report.problem_count,
         "notes": report.notes,
+        "checked_files": sorted(set(report.checked)),
+        "unchecked_files": sorted(set(report.unchecked)),
         "records": report.records,
         "bytes": report.bytes,
     }
@@ -158,17 +222,19 @@ def _examine(root: StoragePath, options: argparse.Namespace, result: _Result) ->
     """Fill in the result, and show each report as soon as it is there."""
     examiner = Examiner(quick=options.quick)
 
-    def add(reports: list[Report], is_good: bool) -> None:
+    #: For each step or checkpoint, in order, whether all of it is good.
+    is_good: dict[StoragePath, bool] = {}
+
+    def add(whole: StoragePath, reports: list[Report], are_good: bool) -> None:
         result.reports += reports
-        if is_good:
-            result.newest_good = _common_folder(reports)
+        is_good[whole] = is_good.get(whole, True) and are_good
         if not options.json:
             for report in reports:
                 _show(report, options.quick)
 
-    if root.name.endswith(".nemo") and not root.stat().is_dir:
-        report = judge.examine_nemo_file(root, examiner.depth, examiner.check)
-        add([report], report.ok)
+    if (status := root.find()) and not status.is_dir:
+        add(root, [report := _check_named_file(root, examiner)], report.ok)
+        result.newest_good = str(root) if report.ok else None
         return
     if run := frameworks.run_in(root):
         try:
@@ -176,15 +242,18 @@ def _examine(root: StoragePath, options: argparse.Namespace, result: _Result) ->
             result.has_blank_tracker = any(each.is_blank for each in trackers.read(run))
         except OSError as error:
             result.point = ResumePoint(error=str(error))
-    for each in _find(root, run):
+    found = _find(root, run)
+    folders = {(each.path if isinstance(each, Step) else each).resolve() for each in found}
+    for each in found:
         if isinstance(each, Step):
-            add(*_check_step(each, examiner, result.point))
+            add(each.path, *_check_step(each, examiner, result.point))
         else:
-            report = _check_alone(each, examiner)
-            add([report], report.ok)
+            add(_whole_of(each), [report := _check_alone(each, examiner, folders)], report.ok)
+    good = [path for path in is_good if is_good[path] and _is_under(path, root) and path != run]
+    result.newest_good = str(good[-1]) if good else None
     if not result.reports and not run:
-        result.error = "this is not a distributed checkpoint, and holds none"
-    elif not options.json and all(report.path != root for report in result.reports):
+        result.error = "this is not a distributed checkpoint, and holds none, nor any other weights"
+    elif not options.json and (run or all(report.path != root for report in result.reports)):
         _say(f"newest good checkpoint: {result.newest_good or 'none'}")
 
 

@@ -38,6 +38,7 @@ from torch.distributed import distributed_c10d
 from .. import deadlines
 from ..deadlines import STORAGE
 from ..errors import combine
+from ..stopwatch import Stopwatch
 from ..undo import Finally
 from . import connect
 from .attempt import Attempt
@@ -294,6 +295,9 @@ class Ticket:
         #: Some rank has made its call of this number elsewhere in the program. It may be another.
         self.is_from_other_lines = False
         self._count = 0
+        self.began = time.monotonic()
+        #: Runs whenever the caller is waiting for this call.
+        self.pause = Stopwatch()
 
     def begin(self) -> None:
         """Give the call its number and its place in the line. The caller's thread does this."""
@@ -347,7 +351,7 @@ class Ticket:
 def numbered(group: Group, subject: Subject, run: Callable[[Ticket], T]) -> T:
     """Number a call, and run it on this thread."""
     ticket = Ticket(group, subject)
-    with Finally(ticket.end):
+    with Finally(ticket.end), ticket.pause.running():
         ticket.begin()
         return run(ticket)
 

@@ -24,6 +24,7 @@ _NVRX = "nvidia_resiliency_ext.checkpointing.async_ckpt"
 _NVRX_LOCAL = "nvidia_resiliency_ext.checkpointing.local.ckpt_managers"
 _TORCH = "torch.distributed.checkpoint"
 _FSDP = "megatron.core.distributed.fsdp.src.megatron_fsdp"
+_AUTOMODEL = "nemo_automodel.components.checkpoint"
 _BRIDGE = "megatron.bridge.training"
 
 
@@ -99,6 +100,12 @@ HOOKS = (
     _hook(RESUME, "nemo.lightning.resume", "training.nemo:AUTO_RESUME"),
     _hook(RESUME, "nemo.utils.exp_manager", "training.nemo:EXP_MANAGER"),
     _hook(RESUME, "nemo.core.connectors.save_restore_connector", "training.nemo_file:CONNECTOR"),
+    _hook(RESUME, f"{_AUTOMODEL}.utils", "training.trainers:AUTOMODEL_LOOKUP"),
+    _hook(RESUME, f"{_AUTOMODEL}.lifecycle", "training.trainers:AUTOMODEL_LIFECYCLE"),
+    _hook(RESUME, "nemo_automodel.recipes.base_recipe", "training.trainers:AUTOMODEL_RECIPE"),
+    _hook(RESUME, "torchtitan.components.checkpointer.base", "training.trainers:TORCHTITAN"),
+    _hook(RESUME, "transformers.trainer_utils", "training.trainers:TRAINER_UTILS"),
+    _hook(RESUME, "transformers.trainer", "training.trainers:TRAINER"),
     _hook(GUARD, "torch.distributed.distributed_c10d", "nccl_guard:PROCESS_GROUP"),
 )
 

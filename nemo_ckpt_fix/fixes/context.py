@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from ..runs.frameworks import Parts
+from ..runs.parts import Parts
 from ..storage.paths import StoragePath
 from ..undo import setting
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # These import torch, which would set off patches that import
     from ..checkpoint.local_save import Sealer
     from ..checkpoint.resume import Resume
     from ..checkpoint.save import Save
+    from .dcp.handover import Handover
     from .dcp.third_party import Threads
     from .megatron.plans import Planning
     from .megatron.save import MegatronSave
@@ -35,6 +36,8 @@ class Context:
     planning: "Planning | None" = None
     #: The files that the framework which is saving adds to its step.
     parts: Parts | None = None
+    #: This is torch's helper process, and the job has told it this about the save.
+    handover: "Handover | None" = None
     #: Megatron-FSDP is working out the offsets of its shards.
     chunks: "Chunks | None" = None
     #: Another tool's writer is running, and gets these in place of processes.

@@ -27,6 +27,7 @@ SMALL_FILES = (MARKER, INDEX, COMMON, MANIFEST, *LEFTOVERS)
 _TAG_DIGITS = 12
 _DATA_FILE = re.compile(rf"([^/]*)__(\d+)_(\d{{{_TAG_DIGITS}}}(?=\d))?\d+\.distcp")
 _INDEX_OF_A_RANK = re.compile(r"__\d+" + re.escape(INDEX))
+_SHARD = re.compile(r"shard-(\d+)-model-\d+-of-\d+\.safetensors")
 _STAGE = re.compile(re.escape(STAGE_PREFIX) + "[0-9a-f]{16}")
 
 
@@ -45,6 +46,8 @@ TORCH = Format(has_index=True, has_marker=False)
 MEGATRON = Format(has_index=True, has_marker=True)
 #: nvidia-resiliency-ext's local checkpoints.
 LOCAL = Format(has_index=False, has_marker=False)
+#: Sharded safetensors, as torch's HuggingFaceStorageWriter and Automodel's write them.
+SHARDS = Format(has_index=False, has_marker=False)
 
 
 class DataName(NamedTuple):
@@ -71,13 +74,20 @@ def stock_name(name: str) -> str:
     return name[: match.start(3)] + name[match.end(3) :] if match and match[3] else name
 
 
-def has_an_index_for_each_rank(names: Iterable[str]) -> bool:
-    """Say whether torch has saved there with use_collectives=False."""
-    return any(map(_INDEX_OF_A_RANK.fullmatch, names))
+def indexes_of_ranks(names: Iterable[str]) -> list[str]:
+    """Pick the indexes that torch writes with use_collectives=False, one for each rank."""
+    return sorted(filter(_INDEX_OF_A_RANK.fullmatch, names))
+
+
+def shards(names: Iterable[str]) -> list[str]:
+    """Pick the files of sharded safetensors. Those of a consolidated export have other names."""
+    return sorted(filter(_SHARD.fullmatch, names))
 
 
 def writer_of(name: str) -> int:
     """Return the rank that a data file is named after, or 0."""
+    if shard := _SHARD.fullmatch(name):
+        return int(shard[1]) - 1
     return parts.rank if (parts := data_name(name)) else 0
 
 
@@ -113,7 +123,9 @@ def files_with_tags(names: list[str], tags: set[str], hint: str) -> list[str]:
 
 
 def own_files(names: list[str]) -> list[str]:
-    return [*(name for name in names if name in SMALL_FILES), *data_files(names)]
+    """Pick the files that a distributed save has written, or that we have put beside those."""
+    small = (name for name in names if name in SMALL_FILES)
+    return [*small, *indexes_of_ranks(names), *data_files(names), *shards(names)]
 
 
 _MIB, _GIB = 1 << 20, 1 << 30
@@ -135,6 +147,8 @@ _SIZE_LIMITS = {
     "fsdp_config.json": 64 * _MIB,
     "io.json": 64 * _MIB,
     "training_info.json": 64 * _MIB,
+    "trainer_state.json": _GIB,
+    "LATEST.txt": _MIB,
 }
 
 
@@ -145,7 +159,8 @@ class Refused(OSError):
 def check_size_limit(path: str, size: int) -> None:
     """Raise Refused if a file of that name must not have that size."""
     name = posixpath.basename(path)
-    limit = _MIB if name.startswith(SPARED_PREFIX) else _SIZE_LIMITS.get(name)
+    kind = INDEX if _INDEX_OF_A_RANK.fullmatch(name) else name
+    limit = _MIB if name.startswith(SPARED_PREFIX) else _SIZE_LIMITS.get(kind)
     if limit is not None and size > limit:
         text = f"it has {size:,} bytes, and the limit for such a file is {limit // _MIB:,} MiB"
         raise Refused(errno.EFBIG, text, path)

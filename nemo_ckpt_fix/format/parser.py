@@ -60,10 +60,12 @@ class Memory(NamedTuple):
 def check_record(
     source: Readable, offset: int, length: int, sealed: int | None = None,
     layout: "Layout | None" = None, *, data_crc: int | None = None, skip_data: bool = False,
+    is_bare: bool = False,
 ) -> bool:  # fmt: skip
     """Check a record against its sealed CRC, or else its own. False if it has neither.
 
     A `layout` spares parsing it. With that, `data_crc` stands for data that the caller has read.
+    With `is_bare`, the record is a tensor's bytes and nothing else, as in a safetensors file.
     Raises Damage, or Unknown if it is unsealed and no record of torch.save's.
     """
     if layout and data_crc is not None:
@@ -78,6 +80,8 @@ def check_record(
     if sealed is not None:
         if source.crc(offset, length) == sealed:
             return True
+        if is_bare:
+            raise Damage(WRONG_CRC)
         with suppress(Unknown):  # Its own CRCs tell corruption from a record in the wrong place.
             check_record(source, offset, length)
         raise Damage(NOT_AS_SEALED)

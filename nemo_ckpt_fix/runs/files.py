@@ -1,20 +1,22 @@
 """Finds the checkpoints and other files under a folder, and checks the files, each by its kind."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from ..errors import Damage, Unknown
 from ..format import layout, parser, safetensors, text
-from ..storage import verify
+from ..storage import shards, verify
 from ..storage.paths import StoragePath
 from ..storage.report import MISSING, Report
 from . import trackers
 
-_BY_TORCH = (".pt", ".ckpt")
+#: Of the many kinds of .bin file, only Hugging Face's are known to be torch.save's.
+_BY_TORCH = re.compile(r".*\.(pt|pth|ckpt)|(\w*pytorch_model|adapter_model|optimizer).*\.bin")
 _NO_WEIGHTS = (".json", ".yaml", ".txt", ".jinja", ".model", ".py", ".md")
-_COUNTERS = (trackers.TRAIN_STATE, "data.pt")
+_COUNTERS = (trackers.TRAIN_STATE, trackers.STATE, "data.pt")
 _NEVER_BLANK = (trackers.TEXT, trackers.RUN_CONFIG)
-_JSON = ("io.json", "training_info.json")
+_JSON = ("io.json", "training_info.json", trackers.TRAINER_STATE)
 #: A look that skips the data still reads a file of up to this size.
 _SMALL = 1 << 20
 
@@ -33,7 +35,8 @@ def walk(
         yield folder, True
         if not into_checkpoints:
             return
-    for name in sorted(set(names).difference(layout.own_files(names), layout.stages(names), skip)):
+        skip = [*skip, *layout.own_files(names), *layout.stages(names)]
+    for name in sorted(set(names).difference(skip)):
         with suppress(PermissionError):
             found = (folder / name).find()
             if found and not found.is_dir and not name.startswith("."):
@@ -44,36 +47,54 @@ def walk(
                 )
 
 
-def checkpoints(folder: StoragePath, depth: int, skip: Collection[str] = ()) -> list[StoragePath]:
-    """List the directories at or under a folder that a distributed save has written to."""
-    found = walk(folder, depth, into_checkpoints=True, skip=skip)
-    return [path for path, is_checkpoint in found if is_checkpoint]
-
-
 def holds_weights(file: StoragePath) -> bool | None:
     """Say whether a file holds tensors, by its name. None for a format that we do not know."""
     if file.name in _COUNTERS or file.name.endswith(_NO_WEIGHTS):
         return False
-    return True if file.name.endswith((*_BY_TORCH, safetensors.SUFFIX)) else None
+    return (
+        True if _BY_TORCH.fullmatch(file.name) or file.name.endswith(safetensors.SUFFIX) else None
+    )
 
 
 def check(report: Report, name: str, *, needed: bool, skip_data: bool) -> None:
-    """Add what is wrong with one file, if it is of a kind that we know."""
+    """Add what is wrong with one file, and list it as checked or as unchecked."""
     file = report.path / name
     with report.checking(name):
-        if name.endswith(_BY_TORCH):
-            source = file.source()
-            with suppress(Unknown):  # Not every .pt file is torch.save's.
-                skip_data &= source.size > _SMALL
-                parser.check_record(source, 0, source.size, skip_data=skip_data)
-        elif name.endswith(safetensors.SUFFIX):
-            safetensors.check(file.source())
-            report.note("safetensors have no checksum: only their headers and sizes were checked")
-        elif name.endswith(safetensors.INDEX_SUFFIX):
-            for listed in sorted(safetensors.files_in(file.source()) - {*file.parent.listdir()}):
-                if "/" not in listed:
-                    report.add_damage(name.removesuffix(file.name) + listed, None, MISSING)
-        elif file.name in _JSON:
-            text.json_object(file.read())
-        elif file.name in _NEVER_BLANK and needed and trackers.is_blank(file.read()):
-            raise Damage("is empty")
+        if name.endswith(safetensors.SUFFIX):
+            _check_safetensors(report, name, skip_data)
+        elif _BY_TORCH.fullmatch(file.name):
+            try:
+                check_torch_file(report, name, skip_data)
+            except Unknown:  # Not every .pt file is torch.save's.
+                report.unchecked.append(name)
+        else:
+            _check_text(report, name, needed)
+            report.unchecked.append(name)
+
+
+def check_torch_file(report: Report, name: str, skip_data: bool) -> None:
+    """Check a file against the CRCs that torch.save has put into it. Raises Damage or Unknown."""
+    source = (report.path / name).source()
+    skip_data &= source.size > _SMALL
+    has_crcs = parser.check_record(source, 0, source.size, skip_data=skip_data)
+    (report.checked if has_crcs else report.unchecked).append(name)
+
+
+def _check_safetensors(report: Report, name: str, skip_data: bool) -> None:
+    if seal := shards.check_file(report, name):
+        entries = verify.sealed_entries(shards.own_entry(seal)._replace(name=name))
+        verify.check_records(report, list(entries), skip_data)
+        report.checked.append(name)
+
+
+def _check_text(report: Report, name: str, is_needed: bool) -> None:
+    """Check the form of the few text files whose form we know. They have no checksum."""
+    file = report.path / name
+    if name.endswith(safetensors.INDEX_SUFFIX):
+        for listed in sorted(safetensors.files_in(file.source()) - {*file.parent.listdir()}):
+            if "/" not in listed:
+                report.add_damage(name.removesuffix(file.name) + listed, None, MISSING)
+    elif file.name in _JSON:
+        text.json_object(file.read())
+    elif file.name in _NEVER_BLANK and is_needed and trackers.is_blank(file.read()):
+        raise Damage("is empty")

@@ -1,7 +1,7 @@
 """Describes how each framework lays out a run, which is a directory of steps with a pointer.
 
 FRAMEWORKS has a row for each: its steps' names, how it finds the newest, and which parts of a step
-it reads when it resumes, as its source says.
+it reads when it resumes, which parts.py works out.
 """
 
 import os
@@ -12,168 +12,74 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from ..errors import Damage, Unknown
-from ..format import text
-from ..format.layout import COMMON, INDEX, MARKER
+from ..format.layout import INDEX
 from ..format.seal import Lineage
 from ..storage import small_files
 from ..storage.paths import StoragePath
-from . import trackers
-from .trackers import NON_PERSISTENT, RUN_CONFIG, TRAIN_STATE, Pointer
+from . import parts, trackers
+from .parts import Parts
+from .trackers import NON_PERSISTENT, Pointer
 
-#: By its path within the step, whether a resume needs it. The others are read if they are there.
-Parts = dict[str, bool]
-
-MODELOPT = "modelopt_state"
-_VERL_MANIFEST = "ckpt_contents.json"
-_VERL_SHARD = re.compile(r"(?P<kind>\w+_world_size_(?P<world>[1-9]\d{0,5})_rank_)\d+\.pt")
-_WHOLE_STEP: Parts = {".": True}
+#: Lies in a step of Automodel's until all of it is saved.
+INCOMPLETE = ".incomplete"
 
 
-def _megatron_parts(step: StoragePath) -> Parts:
-    """List the parts of a step of Megatron-LM or Bridge.
-
-    Releases differ, so the seal records what the one that saved it reads.
-    """
-    sealed = small_files.seal_in(step)
-    recorded = sealed.parts if sealed else None
-    beside = _unrecorded(step) if recorded is None else recorded
-    return {".": True, MODELOPT: False, **beside}
+def _is_incomplete(step: StoragePath) -> bool:
+    return (step / INCOMPLETE).exists()
 
 
-def _unrecorded(step: StoragePath) -> Parts:
-    found = trackers.read(step.parent)
-    state = next((each for each in found if each.path.name == trackers.STATE), None)
-    if state is None or state.pointer is None:
-        return {TRAIN_STATE: False, RUN_CONFIG: False}
-    if not state.reader:
-        return {RUN_CONFIG: False}
-    names = step.listdir()
-    # Both frameworks also load what an older Megatron-LM has saved, by the arguments in it.
-    is_older = COMMON in names and TRAIN_STATE not in names and RUN_CONFIG not in names
-    return {TRAIN_STATE: not is_older, RUN_CONFIG: not is_older and state.reader == "Bridge"}
-
-
-def _nemo_parts(step: StoragePath) -> Parts:
-    """List the parts of NeMo's step.
-
-    NeMo 2 keeps its weights one level down, and needs no context.
-    """
-    return {"weights": True} if {"weights", "context"} & {*step.listdir()} else _WHOLE_STEP
-
-
-def _verl_parts(step: StoragePath) -> Parts:
-    names = step.listdir()
-    pointer = trackers.pointer(trackers.read(step.parent))
-    newest = pointer and step.parent / f"global_step_{pointer.step}"
-    if not {"actor", "critic", "data.pt"} & {*names}:  # Its supervised trainer has no roles.
-        return _verl_role(step, is_named=step == newest)
-    # Roles are pruned separately, and the pointer's step shows which the run has.
-    has_critic = newest and (newest / "critic").exists()
-    parts = {"data.pt": False}
-    for role in ("actor", "critic") if has_critic or "critic" in names else ("actor",):
-        parts |= _within(role, _verl_role(step / role, is_named=step == newest))
-    return parts
-
-
-def _verl_role(folder: StoragePath, *, is_named: bool) -> Parts:
-    """List the parts of one of verl's roles.
-
-    Its manifest is written last and never read, so a step that the tracker names needs none.
-    """
-    names = folder.listdir() if folder.is_dir() else []
-    if shards := [found for name in names if (found := _VERL_SHARD.fullmatch(name))]:
-        return _verl_shards(folder, shards)
-    if not {_VERL_MANIFEST, "model", "optimizer", "extra"} & {*names}:
-        return _WHOLE_STEP
-    parts = {} if is_named else {_VERL_MANIFEST: True}
-    try:
-        contents = _json(folder / _VERL_MANIFEST)["contents"]
-        places = {name: str(each["path"]) for name, each in dict(contents).items()}  # type: ignore[call-overload]
-    except (LookupError, TypeError, ValueError):
-        return parts | _WHOLE_STEP
-    model = folder / "model/dist_ckpt"
-    if (model / INDEX).exists() and not (model / MARKER).exists():
-        # Megatron-FSDP saves everything there, whatever the manifest says.
-        return parts | {"model/dist_ckpt": True}
-    read = ("peft_adapters" if "peft_adapters" in places else "model", "optimizer", "rng_state")
-    return parts | {places[name]: True for name in read if name in places}
-
-
-def _verl_shards(folder: StoragePath, shards: list[re.Match[str]]) -> Parts:
-    """List FSDP's files for one world size. A killed job of another size may have left some."""
-    counts = Counter(int(each["world"]) for each in shards)
-    world = _json(folder / "fsdp_config.json").get("world_size")
-    if not isinstance(world, int) or world not in counts:
-        world = max(counts, key=lambda size: counts[size] / size)
-    kinds = sorted({each["kind"] for each in shards if int(each["world"]) == world})
-    return {f"{kind}{rank}.pt": True for kind in kinds for rank in range(world)}
-
-
-def _nemo_rl_parts(step: StoragePath) -> Parts:
-    names = step.listdir()
-    if not {"policy", "training_info.json"} & {*names}:  # Anybody may call a folder step_N.
-        return _WHOLE_STEP
-    loaders = [name for name in names if re.fullmatch(r"train_dataloader.*\.pt", name)]
-    parts = dict.fromkeys(("training_info.json", *(loaders or ["train_dataloader.pt"])), True)
-    for role in ("policy", "value") if "value" in names else ("policy",):
-        inner = f"{role}/weights/iter_0000000"
-        if (step / inner).is_dir():
-            parts |= _within(inner, _megatron_parts(step / inner))
-        else:
-            parts |= {f"{role}/weights": True, f"{role}/optimizer": False}
-    return parts | {"replay_buffer.pt": False, "rollouts.pt": False}
-
-
-def _swift_parts(step: StoragePath) -> Parts:
-    """List the parts of ms-swift's step: a Megatron run of one step, or only safetensors."""
-    names = step.listdir()
-    inner = Pointer(int(step.name.rpartition("-")[2])).folder_name
-    if inner not in names and trackers.TEXT not in names:
-        return _WHOLE_STEP
-    settings = _json(step / "args.json")
-    if settings.get("save_safetensors") and settings.get("no_save_optim"):
-        weights = [name for name in names if ".safetensors" in name]
-        return dict.fromkeys(weights or ["model.safetensors"], True)
-    return {inner: True, trackers.TEXT: True}
-
-
-def _within(folder: str, parts: Parts) -> Parts:
-    return {f"{folder}/{name}".removesuffix("/."): needed for name, needed in parts.items()}
-
-
-def _json(file: StoragePath) -> dict[str, object]:
-    with suppress(FileNotFoundError, Damage, Unknown):
-        return text.json_object(file.read())
-    return {}
+def _has_no_index(step: StoragePath) -> bool:
+    """Say whether a step lacks the index of each of torchtitan's two checkpoint managers."""
+    return not any((step / name).exists() for name in (INDEX, "metadata.pkl"))
 
 
 class Framework(NamedTuple):
     name: str
     #: A step's name, with its number as a group.
     pattern: str
-    #: How it finds its step: by a tracker, the newest finished NAME-last, or the highest number.
-    pointer: Literal["tracker", "last", "highest"]
+    #: How it finds its step: by a tracker, by the link LATEST, as the newest finished NAME-last, or
+    #: by the highest number.
+    pointer: Literal["tracker", "link", "last", "highest"]
     parts: Callable[[StoragePath], Parts]
     #: The name of a folder within those parts that no resume reads.
     unread: str = ""
+    #: Says whether the framework itself does not count a step as one to resume from.
+    passes_over: Callable[[StoragePath], bool] = lambda _: False
+    #: The file that it writes last, if it takes a step without that for finished all the same.
+    last_file: str = ""
+    #: The name of the step from which a run begins. Going back to that would be starting afresh.
+    origin: str = ""
+    #: The part of a step whose state dict has the parameters at its top level, under no common key.
+    flat_model: str = ""
 
 
 MEGATRON = Framework(
-    "Megatron-LM or Megatron-Bridge", r"iter_(\d+)|release", "tracker", _megatron_parts
-)
-VERL = Framework("verl", r"global_step_(\d+)", "tracker", _verl_parts)
-NEMO_RL = Framework("NeMo-RL", r"step_(\d+)", "highest", _nemo_rl_parts, unread="consolidated")
-SWIFT = Framework("ms-swift", r"checkpoint-(\d+)", "highest", _swift_parts)
+    "Megatron-LM or Megatron-Bridge", r"iter_(\d+)|release", "tracker", parts.of_megatron,
+    origin=trackers.RELEASE,
+)  # fmt: skip
+VERL = Framework("verl", r"global_step_(\d+)", "tracker", parts.of_verl)
+NEMO_RL = Framework("NeMo-RL", r"step_(\d+)", "highest", parts.of_nemo_rl, unread="consolidated")
+TRAINER = Framework(
+    "Hugging Face's Trainer or ms-swift", r"checkpoint-(\d+)", "highest", parts.of_trainer,
+    last_file=trackers.TRAINER_STATE,
+)  # fmt: skip
+AUTOMODEL = Framework(
+    "NeMo Automodel", r"epoch_\d+_step_(\d+)", "link", parts.of_automodel, unread="consolidated",
+    passes_over=_is_incomplete, flat_model="model",
+)  # fmt: skip
+TORCHTITAN = Framework(
+    "torchtitan", r"step-(0|[1-9]\d*)", "highest", parts.of_torchtitan, passes_over=_has_no_index,
+    origin="step-0", flat_model=".",
+)  # fmt: skip
 #: Its default names count samples. A twin whose name ends in -EMA holds averaged weights.
 NEMO = Framework(
     "NeMo",
     r"(?!.*-EMA(?:\.ckpt)?$)"
     r"(?:.*step=(\d+).*|.*consumed_samples=(\d+).*|.*epoch=(\d+).*|(?:.*-)?last)",
     "last",
-    _nemo_parts,
+    parts.of_nemo,
 )
-FRAMEWORKS = MEGATRON, VERL, NEMO_RL, SWIFT, NEMO
+FRAMEWORKS = MEGATRON, VERL, NEMO_RL, TRAINER, AUTOMODEL, TORCHTITAN, NEMO
 
 #: verl's and NeMo-RL's are the deepest: STEP/policy/weights/iter_0000000/modelopt_state.
 MAX_DEPTH = 5
@@ -200,7 +106,7 @@ class Step(NamedTuple):
 
     @property
     def unfinished_mark(self) -> StoragePath:
-        return unfinished_mark(self.path)
+        return self.path / INCOMPLETE if self.framework == AUTOMODEL else unfinished_mark(self.path)
 
 
 def step_at(path: StoragePath) -> Step | None:
@@ -240,17 +146,22 @@ def _lineage_of(step: Step) -> Lineage | None:
 
 
 def up_to(run: StoragePath, pointer: Pointer | None, framework: Framework = MEGATRON) -> list[Step]:
-    """List the steps from the pointer backwards.
-
-    A release is where a run began, so going back to it would be starting afresh.
-    """
+    """List the steps from the pointer backwards. The run's origin counts only if it is named."""
     found = [step for step in steps(run) if step.framework == framework]
-    trained = [step for step in found if step.path.name != trackers.RELEASE]
+    # If that leaves none, they may be another tool's, which has the same names.
+    found = [step for step in found if not _is_passed_over(step)] or found
+    trained = [step for step in found if step.path.name != framework.origin]
     if pointer is None:
         return trained or found
     if pointer.release:
         return [step for step in found if step.path.name == trackers.RELEASE]
     return [step for step in trained if step.number <= pointer.step]
+
+
+def _is_passed_over(step: Step) -> bool:
+    with suppress(OSError):  # Whoever needs that step meets the error again.
+        return step.framework.passes_over(step.path)
+    return False
 
 
 def named_by(
@@ -276,6 +187,9 @@ def candidates(run: StoragePath) -> list[Step]:
     if framework.pointer == "tracker":
         return up_to(run, trackers.pointer(trackers.read(run)), framework)
     found = up_to(run, None, framework)
+    if framework.pointer == "link":
+        name = trackers.linked_step(run)
+        return next((back_from(step) for step in found if step.path.name == name), found)
     last = [step for step in found if step.is_last]
     if not last:
         return found
@@ -329,7 +243,7 @@ def step_of(checkpoint: StoragePath) -> Step | None:
     if not (inner and outer and inner.framework == MEGATRON):
         return inner
     # These two have a step of Megatron's inside each of their own.
-    is_nested = (outer.framework, inner.number) in ((NEMO_RL, 0), (SWIFT, outer.number))
+    is_nested = (outer.framework, inner.number) in ((NEMO_RL, 0), (TRAINER, outer.number))
     return outer if is_nested else inner
 
 
@@ -339,6 +253,12 @@ def run_in(folder: StoragePath) -> StoragePath | None:
         if run.is_dir() and (steps(run) or trackers.read(run) or (run / NON_PERSISTENT).is_dir()):
             return run
     return None
+
+
+def has_flat_model(checkpoint: StoragePath) -> bool:
+    """Say whether the tensors at the top level of a checkpoint's state dict are the model's."""
+    step = step_of(checkpoint)
+    return step is not None and part_of(step, checkpoint.absolute()) == step.framework.flat_model
 
 
 def part_of(step: Step, checkpoint: StoragePath) -> str:

@@ -24,9 +24,11 @@ class Depth(IntEnum):
     #: Enough for a job whose load will check the rest, and whose hosts may not share their disks.
     SMALL_FILES = 1
     SIZES = 2
+    #: Also all data of the files that every rank reads, and that no load of ours will check.
+    FILES = 3
     #: Each record's headers. From here on, the files that no resume reads are checked too.
-    HEADERS = 3
-    DATA = 4
+    HEADERS = 4
+    DATA = 5
 
 
 #: Checks one checkpoint.
@@ -60,14 +62,18 @@ def check_checkpoint(
 ) -> Report:
     if depth >= Depth.HEADERS:
         return verify.verify(folder, quick=depth < Depth.DATA, progress=progress)
-    if depth is Depth.SIZES:
+    if depth >= Depth.SIZES:
         return verify.check_sizes(folder)[0]
     return check_twice(folder, _check_marker)
 
 
 def _check_marker(report: Report) -> None:
     """Leave the index to the load, unless there is no marker: an unsealed one is slow to check."""
-    if not (report.path / MARKER).exists():
+    with report.checking(MARKER):
+        has_marker = small_files.has_marker(report.path)
+    if not report.ok:
+        return
+    if not has_marker:
         small_files.check(report)
         return
     with report.checking(MARKER):
@@ -86,6 +92,8 @@ def examine(step: Step, depth: Depth, check: Check = check_checkpoint) -> Verdic
         look.at_all(found, is_read=is_marked, is_needed=False)
     if is_marked:
         look.at_mark()
+    if step.path not in look.verdict.checkpoints:
+        look.verdict.noted = look.verdict.noted or notes.read(step.path)
     return look.verdict
 
 
@@ -99,6 +107,8 @@ class _Look:
     def at_part(self, name: str, is_needed: bool) -> None:
         step = self.verdict.step.path
         part = step if name == "." else step / name
+        if not is_needed and self.depth is Depth.SMALL_FILES and files.holds_weights(part):
+            return  # Every rank may be looking, and there may be such a file for each.
         if is_needed and not part.exists():
             part.refresh()
         if (status := part.find()) is None:
@@ -152,8 +162,10 @@ class _Look:
         verdict.has_weights |= holds_weights and is_read
         if holds_weights and self.depth is Depth.SMALL_FILES:
             return
+        is_for_every_rank = "/" not in name and "rank" not in name
+        reads_data = self.depth is Depth.DATA or (self.depth is Depth.FILES and is_for_every_rank)
         check = functools.partial(
-            files.check, name=name, needed=is_needed, skip_data=self.depth < Depth.DATA
+            files.check, name=name, needed=is_needed, skip_data=not reads_data
         )
         report = check_twice(verdict.step.path, check)
         verdict.files.merge(report)
@@ -161,7 +173,7 @@ class _Look:
             verdict.needed.merge(report)
 
     def at_mark(self) -> None:
-        """Count NeMo's mark of an unfinished step as damage, unless seals prove it whole."""
+        """Count the mark of an unfinished step as damage, unless seals prove it whole."""
         verdict = self.verdict
         seals = [report.seal for report in verdict.checkpoints.values()]
         is_whole = bool(seals) and all(seals) and verdict.needed.verdict == "whole"

@@ -1,5 +1,6 @@
 """Reads and writes the note by which a load tells a later start that a checkpoint is damaged."""
 
+import functools
 import json
 
 from ..format.layout import INDEX, MARKER, NOTE, Refused
@@ -7,6 +8,7 @@ from ..log import logger
 from ..storage import verify
 from ..storage.paths import StoragePath
 from ..storage.report import Problem, check_twice
+from . import files
 
 VERSION = 1
 
@@ -45,9 +47,12 @@ def read(folder: StoragePath) -> Problem | None:
 
 
 def _is_still_damaged(folder: StoragePath, name: str) -> bool:
-    report, files = verify.check_sizes(folder)
+    if not verify.holds_a_save(folder, folder.listdir()):  # It is a step, with files of its own.
+        check = functools.partial(files.check, name=name, needed=True, skip_data=False)
+        return not (folder / name).exists() or bool(check_twice(folder, check).damage)
+    report, by_file = verify.check_sizes(folder)
     if report.damage and report.damage.file == name:
         return True
-    if records := list(files.get(name, ())):
+    if records := list(by_file.get(name, ())):
         return bool(check_twice(folder, lambda part: verify.check_records(part, records)).damage)
     return False

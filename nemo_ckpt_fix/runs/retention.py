@@ -35,6 +35,8 @@ class Retention:
         self._with_nan = self._clean = -1
 
     def needs(self, step: Step) -> bool:
+        if step.framework.passes_over(step.path):
+            return False
         # Even a damaged step has to stay while a tracker names it: an absent step is no proof.
         if self._is_named(step):
             return True

@@ -103,7 +103,8 @@ class Run:
         """Return that step, or a whole one before it, on a rank that cannot ask its peers.
 
         One host may see damage that is not there. So a checkpoint counts as damaged only by the
-        note that a failed load has left in it, and nothing else counts against the newest step.
+        note that a failed load has left in it. Against the newest step, nothing else counts but
+        that its last file is not there.
         """
 
         def read_seal(checkpoint: StoragePath, _: Depth) -> Report:
@@ -112,7 +113,8 @@ class Run:
 
         def judge_by_note(step: Step) -> Verdict:
             verdict = self.judge(step, defer=True, check=read_seal)
-            if step == newest:
+            damage = verdict.needed.damage
+            if step == newest and not (damage and damage.file == step.framework.last_file != ""):
                 verdict.needed.damage = verdict.needed.error = None
             return verdict
 

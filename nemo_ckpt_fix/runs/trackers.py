@@ -1,8 +1,10 @@
 """Reads and writes the trackers, the files in which a run points at its newest step."""
 
 import json
+import os
 import re
 from contextlib import suppress
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 from ..errors import Damage, Unknown
@@ -14,6 +16,8 @@ TEXT = "latest_checkpointed_iteration.txt"
 STATE = "latest_train_state.pt"
 TRAIN_STATE = "train_state.pt"
 RUN_CONFIG = "run_config.yaml"
+#: The last file that Hugging Face's Trainer writes into a step.
+TRAINER_STATE = "trainer_state.json"
 #: What a tracker may say in place of a number, and the name of that checkpoint's directory.
 RELEASE = "release"
 #: Within a Megatron run, a second one for the steps that are not kept.
@@ -90,6 +94,15 @@ def disagreement(trackers: list[Tracker]) -> str:
 
 def pointer(trackers: list[Tracker]) -> Pointer | None:
     return next((each.pointer for each in trackers if each.pointer), None)
+
+
+def linked_step(run: StoragePath) -> str:
+    """Return the name that Automodel's LATEST gives. That is a text file where links cannot be."""
+    name = (run / "LATEST").resolve().name
+    if name == "LATEST":
+        with suppress(FileNotFoundError):
+            return PurePath(os.fsdecode((run / "LATEST.txt").read().strip())).name
+    return name
 
 
 def is_blank(data: bytes) -> bool:

@@ -415,7 +415,7 @@ class Commit:
         if not is_all or (MARKER in names and not named):
             return None
         kept = {parts.tag for parts in map(layout.data_name, named) if parts}
-        if layout.has_an_index_for_each_rank(names):
+        if layout.indexes_of_ranks(names):
             kept.add("")
         return Garbage(layout.files_with_tags(names, tags - kept, self._hint), sorted(tags - kept))
 

@@ -44,6 +44,12 @@ class Report:
     #: A common.pt would be loaded in place of the common state that the index holds.
     has_stray_common_state: bool = False
     notes: list[str] = field(default_factory=list)
+    #: If it is a checkpoint of sharded safetensors, their names.
+    shards: list[str] = field(default_factory=list)
+    #: Beside a checkpoint's own, the files that have agreed with their checksums.
+    checked: list[str] = field(default_factory=list)
+    #: The files whose content nothing has vouched for. "ok" does not cover them.
+    unchecked: list[str] = field(default_factory=list)
     records: int = 0
     bytes: int = 0
 
@@ -94,6 +100,8 @@ class Report:
         self.problem_count += part.problem_count
         self.damage = self.damage or (part.damage and moved(part.damage))
         self.error = self.error or part.error
+        self.checked += (str(Path(folder, name)) for name in part.checked)
+        self.unchecked += (str(Path(folder, name)) for name in part.unchecked)
         for note in part.notes:
             self.note(note, unrecognized=part.unrecognized)
 

@@ -9,6 +9,7 @@ from ..errors import Damage, Unknown
 from ..format import index, layout, parser, pickles, seal, text
 from ..format.layout import COMMON, INDEX, MARKER
 from ..format.seal import Checksum
+from . import shards
 from .commit import pending
 from .paths import StoragePath
 from .report import MISSING, Report
@@ -20,9 +21,13 @@ def check(report: Report) -> bool:
     """Check all three. Returns whether the checkpoint has an index that lists records."""
     folder, of_index = report.path, Report(report.path)
     check_index(of_index)
+    if of_index.shards:
+        report.merge(of_index)
+        report.seal = of_index.seal
+        return report.seal is not None
     fields: dict[str, object] = {}
     with report.checking(MARKER):
-        if not (folder / MARKER).exists():
+        if not (has_marker(folder) or ((folder / MARKER).exists() and _is_megatrons(of_index))):
             return _check_without_marker(report, of_index)
         fields = check_marker(report, _megatrons_seal(of_index))
         if (backend := fields["sharded_backend"]) != text.TORCH_DIST and not of_index.seal:
@@ -41,6 +46,20 @@ def check(report: Report) -> bool:
     return of_index.ok
 
 
+def has_marker(folder: StoragePath) -> bool:
+    """Say whether a folder's metadata.json reads as Megatron's. Trainers use that name too."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return b"sharded_backend" in (folder / MARKER).open_source().read(0, 4096)
+    return False
+
+
+def _is_megatrons(of_index: Report) -> bool:
+    """Say whether a checkpoint's other files show that it needs a marker."""
+    if of_index.seal:
+        return _megatrons_seal(of_index) is not None
+    return (of_index.path / COMMON).exists() or is_common_state_in_index(of_index)
+
+
 def _check_without_marker(report: Report, of_index: Report) -> bool:
     folder = report.path
     if stage := pending(folder):
@@ -48,16 +67,15 @@ def _check_without_marker(report: Report, of_index: Report) -> bool:
         raise Unknown(
             f"{MISSING}: a commit was cut short; a load or save with nemo_ckpt_fix will finish it"
         )
-    if of_index.seal:
-        is_megatrons = _megatrons_seal(of_index) is not None
-    else:
-        is_megatrons = (folder / COMMON).exists() or is_common_state_in_index(of_index)
-    if is_megatrons:
+    if _is_megatrons(of_index):
         raise Damage(f"{MISSING}: the save did not finish")
+    names = folder.listdir()
+    report.unchecked += {MARKER, COMMON}.intersection(names)
     if not (folder / INDEX).exists():
-        if layout.has_an_index_for_each_rank(folder.listdir()):
-            raise Unknown(f"{MISSING}, and each rank has an index of its own, which is not checked")
-        raise Damage(f"{MISSING}: the save did not finish")
+        if not layout.indexes_of_ranks(names):
+            raise Damage(f"{MISSING}: the save did not finish")
+        report.note("each rank has an index of its own, so nothing shows whether all have saved")
+        return True
     report.seal = of_index.seal
     report.note("it is in torch's own format, which has no marker")
     report.merge(of_index)
@@ -65,26 +83,34 @@ def _check_without_marker(report: Report, of_index: Report) -> bool:
 
 
 def find_seal(report: Report) -> None:
-    """Set the report's seal, without reading the pickle before it."""
-    with report.checking(INDEX), (report.path / INDEX).open() as stream:
+    """Set the report's seal, without reading the pickle before it. Shards have no index."""
+    with report.checking(INDEX):
         try:
-            report.seal = seal.read(stream)
+            with (report.path / INDEX).open() as stream:
+                report.seal = seal.read(stream)
+        except FileNotFoundError:
+            shards.check(report)
+            if not report.shards:
+                raise
         except Unknown as unknown:
             report.note(f"{INDEX}: {unknown}; it was checked as if it had none", unrecognized=True)
 
 
 def seal_in(folder: StoragePath) -> seal.Seal | None:
     """Return a checkpoint's seal, if it has one that can be read. Storage's errors are raised."""
-    unreadable = FileNotFoundError, NotADirectoryError, Damage, Unknown
-    with suppress(*unreadable), (folder / INDEX).open() as stream:
-        return seal.read(stream)
-    return None
+    try:
+        with (folder / INDEX).open() as stream:
+            return seal.read(stream)
+    except FileNotFoundError:
+        return shards.seal_in(folder)
+    except (NotADirectoryError, Damage, Unknown):
+        return None
 
 
 def check_index(report: Report) -> None:
     """Check the index against its seal. Without one, all that it has to be is a pickle."""
     find_seal(report)
-    if not report.ok:
+    if not report.ok or report.shards:
         return
     with report.checking(INDEX), (report.path / INDEX).open() as stream:
         if report.seal is None:

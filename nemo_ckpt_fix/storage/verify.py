@@ -7,16 +7,17 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from .. import deadlines
 from ..errors import Damage, Unknown
-from ..format import index, layout, parser, pickles
+from ..format import index, layout, parser, pickles, safetensors
 from ..format.index import Entry
-from ..format.layout import INDEX, MARKER
+from ..format.layout import INDEX, MANIFEST, MARKER, NOTE
+from ..format.seal import SealedFile
 from . import small_files
 from .paths import Source, StoragePath, locate
 from .report import Report, check_twice
@@ -35,10 +36,9 @@ Tick = Callable[[int], None]
 
 def holds_a_save(folder: StoragePath, names: list[str]) -> bool:
     """Say whether a folder with these entries is a checkpoint's directory, whole or not."""
-    if set(layout.own_files(names)) - {MARKER} or layout.stages(names):
+    if set(layout.own_files(names)) - {MARKER, NOTE} or layout.stages(names):
         return True
-    # Other tools also call files metadata.json, so its name alone proves nothing.
-    return MARKER in names and b"sharded_backend" in (folder / MARKER).source().read(0, 4096)
+    return MARKER in names and small_files.has_marker(folder)
 
 
 def verify(
@@ -69,7 +69,20 @@ def verify(
                 report.merge(part)
         finally:
             stop.set()
+    if files:
+        with report.checking(""):
+            report.unchecked += _unread_files(report, files)
     return report
+
+
+def _unread_files(report: Report, read: Collection[str]) -> list[str]:
+    """List the files that look like a checkpoint's own, but that its index does not lead to."""
+    names = report.path.listdir()
+    listed = report.seal.data_files if report.seal else read
+    own = {*layout.data_files(names), MANIFEST}.intersection(names)
+    if INDEX in names:
+        own.update(layout.shards(names), layout.indexes_of_ranks(names))
+    return sorted(own.difference(listed))
 
 
 def check_sizes(path: StoragePath) -> tuple[Report, dict[str, Iterable[Entry]]]:
@@ -90,7 +103,7 @@ def records_in(report: Report, is_wanted: Callable[[str], bool]) -> Iterator[Ent
     if report.seal:
         for name, file in report.seal.data_files.items():
             if is_wanted(name):
-                yield from (_sealed_entry(name, span) for span in file.spans())
+                yield from sealed_entries(file)
         return
     with report.checking(INDEX):
         listed = index.entries(_load_index(report.path))
@@ -104,19 +117,15 @@ def _sealed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
         report.bytes += file.size
         # No load opens an empty file, which torch's writer makes for a thread that has no items.
         if file.size and _check_size(report, name, file.size, exactly=True):
-            yield name, map(functools.partial(_sealed_entry, name), file.spans())
+            yield name, sealed_entries(file)
 
 
-def _sealed_entry(file: str, span: tuple[int, int, int]) -> Entry:
-    offset, length, crc = span
-    return Entry(file, offset, length, crc=crc)
+def sealed_entries(file: SealedFile) -> Iterator[Entry]:
+    return (Entry(file.name, span.offset, span.length, crc=span.crc) for span in file.spans())
 
 
 def _indexed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
-    stubs = _load_index(report.path)
-    listed = sorted(index.entries(stubs), key=lambda entry: (entry.file, entry.offset))
-    if key := index.badly_tiled(stubs, {entry.key for entry in listed}):
-        report.note(f"the chunks of {key!r} overlap or leave a gap", unrecognized=True)
+    listed = sorted(_listed_records(report), key=lambda entry: (entry.file, entry.offset))
     for name, in_file in itertools.groupby(listed, lambda entry: entry.file):
         entries = list(in_file)
         report.records += len(entries)
@@ -128,8 +137,22 @@ def _indexed_records(report: Report) -> Iterator[tuple[str, Iterable[Entry]]]:
             yield name, entries
 
 
-def _load_index(folder: StoragePath) -> Any:
-    with (folder / INDEX).open() as stream:
+def _listed_records(report: Report) -> Iterator[Entry]:
+    """Yield the records that the index lists, or else those that the ranks' own indexes list."""
+    if not (report.path / INDEX).exists():
+        for name in layout.indexes_of_ranks(report.path.listdir()):
+            with report.checking(name):
+                yield from index.entries(_load_index(report.path, name))
+        return
+    stubs = _load_index(report.path)
+    listed = index.entries(stubs)
+    if key := index.badly_tiled(stubs, {entry.key for entry in listed}):
+        report.note(f"the chunks of {key!r} overlap or leave a gap", unrecognized=True)
+    yield from listed
+
+
+def _load_index(folder: StoragePath, name: str = INDEX) -> Any:
+    with (folder / name).open() as stream:
         return pickles.load(stream)
 
 
@@ -179,6 +202,11 @@ def _check_entry(report: Report, source: Source, entry: Entry, quick: bool) -> N
         raise Damage(parser.past_the_end(offset + length, source.size))
     if sealed is None and entry.opaque:
         report.note("records in safetensors or a stream extension were not opened")
+        report.unchecked.append(entry.file)
+        return
+    if entry.file.endswith(safetensors.SUFFIX):
+        if not quick:
+            parser.check_record(source, offset, length, sealed, is_bare=True)
         return
     plain = None
     if quick or sealed is None:
@@ -194,13 +222,18 @@ def _check_entry(report: Report, source: Source, entry: Entry, quick: bool) -> N
         source, offset, length, sealed, plain, data_crc=data_crc, skip_data=quick
     ):
         report.note("some records were saved without CRCs, and were not read")
+        report.unchecked.append(entry.file)
     elif plain is None and entry.shape is not None:
         with parser.ZipRecord(source.read, offset, length) as record:
             record.check_holds(entry.dtype, entry.shape)
 
 
 def _key_of(folder: StoragePath, entry: Entry) -> str | None:
-    """Name the tensor in a sealed record. Only the index knows it."""
+    """Name the tensor in a sealed record. Only the index knows it, or a shard's header."""
+    if entry.file.endswith(safetensors.SUFFIX):
+        with suppress(OSError, Damage, Unknown):
+            tensors = safetensors.read_header((folder / entry.file).source()).tensors
+            return {place: key for key, place in tensors.items()}.get((entry.offset, entry.length))
     with suppress(OSError), _reading_keys:
         changed = (folder / INDEX).stat().ctime_ns
         return _keys(folder, changed).get((entry.file, entry.offset))

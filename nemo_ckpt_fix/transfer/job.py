@@ -16,6 +16,7 @@ from .. import deadlines
 from ..deadlines import STORAGE, Progress
 from ..errors import NotRetryable
 from ..format.seal import SealedFile
+from ..stopwatch import Stopwatch
 from ..storage.paths import StoragePath
 from . import buffers
 
@@ -53,6 +54,8 @@ class Job:
         self.progress = Progress(f"saving {str(folder)!r}: the ranks have written")
         #: Of its save, if that is an async one of all ranks, which has to be finalized by all.
         self.save_id = ""
+        #: Of its save. It runs whenever the caller is waiting for this job.
+        self.pause = Stopwatch()
         self._slot = Slot()
         self._gpu = buffers.current_gpu()
         self._is_started = False

@@ -116,6 +116,8 @@ class Record:
     has_crc: bool = True
     #: Its targets are filled. If not, and it has no problem, it is checked but not understood.
     delivered: bool = False
+    #: It is a tensor's bytes and nothing else, as in a safetensors file.
+    is_bare: bool = False
 
 
 class _Part(NamedTuple):
@@ -264,8 +266,9 @@ class Reader:
     ) -> None:
         try:
             record.has_crc = parser.check_record(
-                source, offset, record.length, record.crc, record.layout, data_crc=data_crc
-            )
+                source, offset, record.length, record.crc, record.layout, data_crc=data_crc,
+                is_bare=record.is_bare,
+            )  # fmt: skip
         except Damage as damage:
             record.problem = record.problem or str(damage)
         except Unknown:

@@ -9,13 +9,13 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from nemo_ckpt_fix import cli
+from nemo_ckpt_fix import cli, on_event
 from nemo_ckpt_fix.demo.ranks import Ranks
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -76,6 +76,16 @@ def caught(call, *args, **kwargs):
     raise AssertionError("nothing was raised")
 
 
+@contextmanager
+def restoring_everything():
+    """On a rank: no load in the block may report state as left behind."""
+    events = []
+    stop = on_event(events.append)
+    yield
+    stop()
+    assert [each.details for each in events if each.kind == "unread"] == []
+
+
 def clean_environment(*path, **variables):
     kept = {k: v for k, v in os.environ.items() if not k.startswith("NEMO_CKPT_FIX_")}
     return {**kept, "PYTHONPATH": os.pathsep.join(map(str, path)), **variables}
@@ -115,9 +125,14 @@ def answers(run, *flags):
     return [resume["path"], verify["paths"][0]["resume_from"]]
 
 
+def verified(path, *flags):
+    """All that `verify` says of a path."""
+    return SimpleNamespace(**_ask("verify", path, *flags)["paths"][0])
+
+
 def verify(checkpoint):
     """What `verify` says of one checkpoint."""
-    found = _ask("verify", checkpoint)["paths"][0]["checkpoints"]
+    found = verified(checkpoint).checkpoints
     (own,) = [each for each in found if each["path"] == str(checkpoint)]
     return SimpleNamespace(**own)
 

@@ -30,6 +30,13 @@ def zero(path, key=None):
     return place.relative_path
 
 
+def flip(file, at=-3, bit=4):
+    data = bytearray(file.read_bytes())
+    data[at] ^= bit
+    file.write_bytes(data)
+    return file.name
+
+
 def zero_file(file):
     with open(file, "r+b") as stream:
         stream.seek(file.stat().st_size // 2)

@@ -1,12 +1,14 @@
 """One host's view of shared storage, as a FUSE mount that caches or lags.
 
-    python mount.py STORAGE MOUNT none|kernel|client LAG
+    python mount.py STORAGE MOUNT none|kernel|client|sequential LAG
 
 With `kernel` the kernel remembers sizes, names and their absence, as it does for NFS. With `client`
 the mount's own process remembers sizes, as those of object stores do, and no system call makes it
-look again. Each create, rename and delete takes LAG seconds, and is listed in MOUNT.changes.
+look again. With `sequential` nothing is remembered, but a file can only be written from start to
+end. Each create, rename and delete takes LAG seconds, and is listed in MOUNT.changes.
 """
 
+import errno
 import functools
 import os
 import sys
@@ -48,6 +50,8 @@ def serve(storage, mount, cache, lag):
             return os.pread(handle, size, offset)
 
         def write(self, path, data, offset, handle):
+            if cache == "sequential" and offset != os.fstat(handle).st_size:
+                raise fuse.FuseOSError(errno.EINVAL)
             return os.pwrite(handle, data, offset)
 
         def truncate(self, path, size, handle=None):
@@ -64,7 +68,7 @@ def serve(storage, mount, cache, lag):
         unlink = functools.partial(change, os.unlink)
 
     timeouts = dict.fromkeys(["attr_timeout", "entry_timeout", "negative_timeout"], 0)
-    if cache != "none":
+    if cache in ("kernel", "client"):
         timeouts = dict.fromkeys(timeouts, 600)
     fuse.FUSE(View(), mount, foreground=True, hard_remove=True, big_writes=True, **timeouts)
 

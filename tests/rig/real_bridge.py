@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rig import mcore, without_cuda
+from rig import mcore, restoring_everything, without_cuda
 
 if importlib.util.find_spec("megatron.bridge") is None:
     pytest.skip("needs Megatron-Bridge", allow_module_level=True)
@@ -132,6 +132,6 @@ def pretrain(run, steps, after_step=None, change=None, **checkpoint):
     whole = _configuration(run, steps, checkpoint)
     if change:
         change(whole)
-    with pytest.raises(SystemExit):  # As it leaves at exit_interval.
+    with restoring_everything(), pytest.raises(SystemExit):  # As it leaves at exit_interval.
         entry.pretrain(whole, gpt_step.forward_step, callbacks=[Watcher()])
     return losses

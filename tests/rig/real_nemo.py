@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rig import mcore
+from rig import mcore, restoring_everything
 
 if importlib.util.find_spec("nemo") is None:
     pytest.skip("needs NeMo", allow_module_level=True)
@@ -150,7 +150,8 @@ def fit(
         auto_resume = importlib.import_module("nemo.lightning.resume").AutoResume
         auto_resume(resume_if_exists=True, resume_ignore_no_checkpoint=True).setup(trainer, model)
         resume = None
-    trainer.fit(model, torch.utils.data.DataLoader(range(100)), ckpt_path=resume)
+    with restoring_everything():
+        trainer.fit(model, torch.utils.data.DataLoader(range(100)), ckpt_path=resume)
     return model
 
 

@@ -62,6 +62,7 @@ class Start:
                 time.sleep(0.01)
         finally:
             self.kill()
+        assert "NOT RESTORED" not in self.log.read_text()
         found = re.findall(r"iteration +(\d+)/.*lm loss: (\S+)", self.log.read_text())
         del found[1:2]  # Megatron's second line has the mean of the first two steps.
         return {int(step): loss for step, loss in found}

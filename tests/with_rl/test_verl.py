@@ -12,7 +12,18 @@ import torch
 import torch.distributed as dist
 
 from nemo_ckpt_fix.runs import trackers
-from rig import answers, caught, command, damage, kinds, launch, mcore, run, values
+from rig import (
+    answers,
+    caught,
+    command,
+    damage,
+    kinds,
+    launch,
+    mcore,
+    restoring_everything,
+    run,
+    values,
+)
 
 pytest.importorskip("verl")
 managers = mcore.shims.import_without_triton("verl.utils.checkpoint.megatron_checkpoint_manager")
@@ -107,7 +118,8 @@ def resume(folder, *, is_sharded=False, patched=True):
 
     def drive(_):
         workers = mock.Mock()
-        ppo.RayPPOTrainer._load_checkpoint(trainer(folder, workers))
+        with restoring_everything():
+            ppo.RayPPOTrainer._load_checkpoint(trainer(folder, workers))
         return workers.load_checkpoint.call_args and workers.load_checkpoint.call_args.args[0]
 
     def work(_):

@@ -1,8 +1,51 @@
-"""Automodel's Checkpointer, Hugging Face's Trainer and Lightning, each killed and resumed."""
+"""Automodel's recipe, Hugging Face's Trainer and Lightning, each killed, harmed and resumed."""
 
 import pytest
 
-from rig.trainers import check_a_killed_run, needs
+from rig import damage
+from rig.trainers import Trainer, check_a_killed_run, check_that_a_run_comes_back, needs
+
+SHARD = "model/shard-00002-model-00001-of-00001.safetensors"
+
+
+def overwrite_the_end(file):
+    file.write_bytes(file.read_bytes()[:-4096] + b"\x3f" * 4096)
+
+
+def zero_a_layer(checkpoint):
+    damage.zero(checkpoint, damage.largest_key(checkpoint, "model.transformer.h."))
+
+
+def automodel(mode, harm, **options):
+    trainer = Trainer("automodel_job", ("safetensors", mode), "epoch_0_step_{}", harm, **options)
+    return pytest.param(trainer, marks=needs("nemo_automodel"))
+
+
+def hugging_face(strategy, harm, **options):
+    options["takes_unfinished"] = True
+    trainer = Trainer("hugging_face_job", (strategy,), "checkpoint-{}", harm, **options)
+    return pytest.param(trainer, marks=needs("accelerate"))
+
+
+TRAINERS = {
+    "automodel, corrupt weights": automodel("sync", lambda step: overwrite_the_end(step / SHARD)),
+    "automodel, async, a lost shard": automodel(
+        "async", lambda step: (step / SHARD).unlink(), is_harm_silent=False
+    ),
+    "automodel, a cut RNG state": automodel(
+        "sync", lambda step: damage.cut_file(step / "rng/rng_global_rank_1.pt"),
+        is_harm_silent=False, finds_nan=False,
+    ),
+    "trainer, FSDP": hugging_face("fsdp", lambda step: zero_a_layer(step / "pytorch_model_fsdp_0")),
+    "trainer, DDP": hugging_face(
+        "ddp", lambda step: damage.zero_file(step / "optimizer.pt"), finds_nan=False
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("trainer", TRAINERS.values(), ids=TRAINERS)
+def test_a_run_comes_back_from_a_kill_damage_and_nan(tmp_path, trainer):
+    check_that_a_run_comes_back(trainer, tmp_path)
 
 
 @needs("nemo_automodel")

@@ -206,14 +206,15 @@ class ThreadCaller:
     def is_current_async_call_done(
         self, blocking: bool = False, no_dist: bool = False, *_: object, **__: object
     ) -> bool:
-        if no_dist:
-            if blocking:
-                self.job.finish()
-            return not self.job.running
-        if attempt := current_attempt():
-            return self._has_ended(attempt, blocking)
-        polling = LockStep("waiting for an async save", errors=own_errors())
-        return polling.run(lambda own: self._has_ended(own, blocking))
+        with self.job.pause.running():
+            if no_dist:
+                if blocking:
+                    self.job.finish()
+                return not self.job.running
+            if attempt := current_attempt():
+                return self._has_ended(attempt, blocking)
+            polling = LockStep("waiting for an async save", errors=own_errors())
+            return polling.run(lambda own: self._has_ended(own, blocking))
 
     def _has_ended(self, attempt: Attempt, blocking: bool) -> bool:
         with overriding(attempt, identity=f"save {self.job.save_id}"):

@@ -33,6 +33,16 @@ _CLASSES = {
     "multistorageclient.contrib.torch.filesystem.MultiStorageFileSystemReader",
     *(f"{module}.CachedMetadataFileSystemReader" for module in CACHING_READERS),
 }
+_TORCH_SHARDS = "torch.distributed.checkpoint.hf_storage"
+_AUTOMODEL_SHARDS = "nemo_automodel.components.checkpoint._backports.hf_storage"
+#: The writers and readers of safetensors. A writer has to have that attribute set: without it, it
+#: writes an export, which stays as stock makes it.
+_SHARD_CLASSES = {
+    f"{_TORCH_SHARDS}.HuggingFaceStorageWriter": "save_distributed",
+    f"{_TORCH_SHARDS}.HuggingFaceStorageReader": "path",
+    f"{_AUTOMODEL_SHARDS}._HuggingFaceStorageWriter": "_save_sharded",
+    f"{_AUTOMODEL_SHARDS}._HuggingFaceStorageReader": "path",
+}
 #: The attributes of a writer or reader that may have any value. All others need their defaults.
 _ATTRIBUTES = {
     "path", "single_file_per_rank", "sync_files", "thread_count", "per_thread_copy_ahead",
@@ -68,9 +78,10 @@ def owner_of(call: Call, *, is_async_plan: bool = False) -> Owner:
     if is_async_plan:
         is_known = writes_records(storage)
     else:
-        is_known = _has_known_arguments(call) and _is_known_storage(storage)
-    has_known_backend = given.get("no_dist") or _has_known_backend(given["process_group"])
-    is_ours = is_known and has_known_backend and catalog.DCP in catalog.ENGINE.chosen
+        is_known_storage = is_for_shards(storage) or _is_known_storage(storage)
+        is_known = is_known_storage and _has_known_arguments(call)
+    is_real = given.get("no_dist") or has_known_backend(given["process_group"])
+    is_ours = is_known and is_real and catalog.DCP in catalog.ENGINE.chosen
     return Owner.US if is_ours else Owner.STOCK
 
 
@@ -90,6 +101,19 @@ def writes_records(writer: Any) -> bool:
     form = getattr(getattr(writer, "serialization_format", None), "value", "torch_save")
     is_known = isinstance(files, FileSystem) or is_from_storage_client(files)
     return isinstance(writer, FileSystemWriter) and is_known and form == "torch_save"
+
+
+def is_for_shards(storage: Any) -> bool:
+    """Say whether this is a writer or a reader of sharded safetensors in a local directory.
+
+    Its own code moves the bytes, so its other options do not matter.
+    """
+    kind = type(storage)
+    attribute = _SHARD_CLASSES.get(f"{kind.__module__}.{kind.__qualname__}")
+    if not (attribute and getattr(storage, attribute, None)) or ":/" in str(storage.path):
+        return False
+    names_its_files = hasattr(sys.modules[kind.__module__], "_gen_file_name")
+    return attribute == "path" or (names_its_files and hasattr(kind, "_split_by_storage_plan"))
 
 
 def _has_known_arguments(call: Call) -> bool:
@@ -124,7 +148,8 @@ def _are_alike(first: Any, second: Any) -> bool:
     return (first == second) is True
 
 
-def _has_known_backend(group: dist.ProcessGroup | None) -> bool:
+def has_known_backend(group: dist.ProcessGroup | None) -> bool:
+    """Say whether a group's ranks are real ones, on a backend that we know."""
     try:
         # Such as "nccl", or "cpu:gloo,cuda:nccl".
         backends = str(dist.get_backend(group)).lower().split(",")
@@ -206,6 +231,11 @@ def is_stock_planner(planner: Any) -> bool:
     state = getattr(planner, "__dict__", {}).get("state_dict")
     is_plain = isinstance(state, dict) and type(state).__getitem__ is dict.__getitem__
     return is_plain and not changed(planner, *_PLANNER_METHODS)
+
+
+def values_of(planner: Any) -> Mapping[str, object]:
+    """Return the values that a planner saves by their keys, or none if it may save others."""
+    return planner.state_dict if is_stock_planner(planner) else {}
 
 
 def writes_its_own_way(writer: Any) -> bool:

@@ -114,6 +114,21 @@ def _take_over(call: Call) -> object:
         with reading_ranges(reader, folder), noting_unwrapped():
             return call.run()
 
+    def read_shards(load: Load, _: Attempt | None) -> object:
+        def check_and_read(reading: Call) -> object:
+            load.reader(folder).check_shards(reader, *plan_and_planner(reading))
+            with collector_running():
+                return reading.run()
+
+        load.reader(folder)  # Before upstream parses the headers.
+        with (
+            overriding(reader, read_data=wrap(reader.read_data, check_and_read)),
+            noting_unwrapped(),
+        ):
+            return call.run()
+
+    if known.is_for_shards(reader):
+        return run_load(new_load(folder, folder, layout.SHARDS), read_shards, known.group_of(given))
     # A load that fails before it reads would leave ours there, and the reader no longer known.
     with Finally(lambda: vars(reader).pop("read_data", None)):
         return run_load(new_load(folder, folder, layout.TORCH), read, known.group_of(given))
@@ -174,11 +189,12 @@ def set_up_storage_reader(call: Call) -> object:
     Another tool's may never call torch's.
     """
     reader = call.instance
-    if context.get().load and not isinstance(
-        inspect.getattr_static(reader, "read_data"), _ReadData
-    ):
+    load = context.get().load
+    if load is None or not load.format.has_index:
+        return call.run()
+    if not isinstance(inspect.getattr_static(reader, "read_data"), _ReadData):
         own = vars(reader).get("read_data")
-        reader.read_data = _ReadData(_read_data, reader, own)
+        reader.read_data = _ReadData(_read_data, reader, own, call.first_argument)
     return call.run()
 
 
@@ -186,7 +202,7 @@ class _ReadData(functools.partial[object]):
     """Our read_data, which has this class so that a reader is never wrapped twice."""
 
 
-def _read_data(reader: Any, own: object, *args: object, **kwargs: object) -> object:
+def _read_data(reader: Any, own: object, index: object, *args: object, **kwargs: object) -> object:
     """Take the place of a reader's read_data for one call. `own` was on the object before."""
     del reader.read_data
     if own is not None:
@@ -196,6 +212,8 @@ def _read_data(reader: Any, own: object, *args: object, **kwargs: object) -> obj
         return call.run()
     plan, planner = plan_and_planner(call)
     changes, folder = known.reader_changes(reader), folder_of(reader)
+    if folder == load.folder:
+        load.note_plan(index, plan)
     if load.is_checked and (changes or len(args) + len(kwargs) > 2):
         if log.rank() == 0:
             log.warn_once(

@@ -20,12 +20,12 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from ...checkpoint import left_to_stock
+from ...checkpoint import divergent, left_to_stock, nan
 from ...checkpoint import writer as writers
 from ...checkpoint.save import Request, Save, write_together
 from ...checkpoint.staging import WriteInto
 from ...distributed import calls
-from ...distributed.attempt import Aborted, current_attempt
+from ...distributed.attempt import Aborted, Attempt, current_attempt
 from ...distributed.calls import ALONE, Ticket
 from ...distributed.channel import ChannelClosed
 from ...distributed.failures import original
@@ -34,6 +34,8 @@ from ...format import layout
 from ...patching import gates
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call, changed, wrap
+from ...runs import frameworks
+from ...stopwatch import Stopwatch
 from ...transfer import buffers
 from ...transfer.feeder import Feeder
 from ...transfer.job import Job
@@ -41,7 +43,7 @@ from ...transfer.writer import WriteJob
 from ...undo import Finally, overriding
 from .. import catalog, context
 from ..megatron.common import state_for_nan_check
-from . import known, shutdown
+from . import handover, known, shards, shutdown
 from .clauses import as_torch_raises, noting_unwrapped
 from .known import Owner, folder_of, plan_and_planner
 from .third_party import CopyingPlanner, ThirdPartyJob
@@ -88,7 +90,7 @@ def async_save(call: Call) -> object:
         if not has_started and ticket.turn.claim():
             ticket.end()
 
-    with Finally(end_unless_started):
+    with Finally(end_unless_started), ticket.pause.running():
         ticket.begin()
         ticket.turn.saves_on = calls.resolved(group)
         _note_shared_objects(ticket, call)
@@ -96,11 +98,19 @@ def async_save(call: Call) -> object:
         # Here, because torch's thread must not wait for the kernels of later steps.
         if options.get("async_stager") is None:
             buffers.wait_for_gpus()
-        result = (_with_ticket(call, ticket) if is_on_a_thread else call).run()
+        if is_on_a_thread:
+            result = _with_ticket(call, ticket).run()
+        else:
+            planner = handover.Departing(options.get("planner"), _path_and_state(call)[0], ticket)
+            result = call.with_keywords(planner=planner).run()
         # The thread may never reach save(), as when the staging fails.
         future: Any = getattr(result, "upload_completion", result)
         future.add_done_callback(lambda _: ticket.end())
         has_started = True
+        if not is_on_a_thread:
+            future.add_done_callback(functools.partial(handover.count_in_summary, ticket))
+        for each in {future, getattr(result, "staging_completion", future)}:
+            ticket.pause.time_waits_for(each)
     return result
 
 
@@ -115,6 +125,9 @@ def save(call: Call) -> object:
         return _with_ticket(call, ticket).run()
 
     planner = call.kwargs.get("planner")
+    if type(planner) is handover.Arrived:
+        with context.within(handover=planner._self_handover):
+            return save(call.with_keywords(planner=planner.__wrapped__))
     if type(planner) is _Carrier and planner._self_ticket.turn.in_background:
         return _run_in_background(planner._self_ticket, call)
     # It has a ticket if another tool's wrapper lies between two of ours, or Megatron is calling.
@@ -191,21 +204,35 @@ def save_of(writer: object) -> Save | None:
 
 
 def _take_over(call: Call, ticket: Ticket) -> object:
-    given = call.arguments
-    writer = given["storage_writer"]
-    folder = folder_of(writer)
+    given, told = call.arguments, context.get().handover
+    writer, state = given["storage_writer"], given["state_dict"]
+    folder, has_shards = folder_of(writer), known.is_for_shards(writer)
+    if told:
+        ticket.began, ticket.pause = told.began, Stopwatch(told.pause)
     request = Request(
-        folder, folder, layout.TORCH, blocking=True, in_background=ticket.turn.in_background,
-        group=known.group_of(given), leader=0 if given["no_dist"] else given["coordinator_rank"],
-        parts=context.get().parts, reset=forget_plans,
+        folder, folder, layout.SHARDS if has_shards else layout.TORCH, blocking=True,
+        in_background=ticket.turn.in_background or bool(told), is_in_helper=bool(told),
+        lineage=told.lineage if told else None, group=known.group_of(given),
+        leader=0 if given["no_dist"] else given["coordinator_rank"], parts=context.get().parts,
+        reset=forget_plans,
     )  # fmt: skip
     own = Save(request, ticket)
+    differing: list[str] = []
 
-    def upstream(_: object) -> Any:
+    def upstream(attempt: Attempt) -> Any:
         with context.saving(own), noting_unwrapped():
-            return _write_within(own, writer, call) if own.staging.is_in_use else call.run()
+            if has_shards:
+                index = shards.write_within(own, writer, call, attempt)
+            else:
+                index = _write_within(own, writer, call) if own.staging.is_in_use else call.run()
+        if attempt.root.size > 1:
+            differing[:] = divergent.find(known.values_of(given["planner"]), index, attempt)
+        return index
 
-    index = own.run(state_for_nan_check(given["state_dict"]), upstream)
+    searched = nan.FlatModel(state) if frameworks.has_flat_model(folder) else state
+    index = own.run(state_for_nan_check(searched), upstream)
+    if differing:
+        divergent.report(folder, differing)
     if own.staging.has_renamed_files:
         writers.rename_files_in(index)
     return index

@@ -11,7 +11,7 @@ from ...checkpoint.resume import Resume
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call
 from ...runs import frameworks, trackers
-from ...runs.frameworks import MODELOPT
+from ...runs.parts import MODELOPT
 from .. import context
 from ..megatron import common
 from . import resume as resuming

@@ -13,7 +13,7 @@ import wrapt
 
 from ...patching.patch import Patch, replaces, wraps
 from ...patching.wrappers import Call
-from ...runs.frameworks import Parts
+from ...runs.parts import Parts
 from ...runs.trackers import RUN_CONFIG, STATE, TEXT, TRAIN_STATE
 from ...storage.local import LocalPath
 from .. import context

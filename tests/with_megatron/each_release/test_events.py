@@ -5,11 +5,14 @@ import json
 import os
 import shutil
 
+import torch
+import torch.distributed as dist
+
 import nemo_ckpt_fix
 from nemo_ckpt_fix.storage import small_files
 from nemo_ckpt_fix.storage.paths import locate
-from rig import caught, damage, faults, launch, values
-from rig.mcore import MODES, folders, loaded_step, reload, save, state
+from rig import caught, damage, faults, launch, run, values
+from rig.mcore import MODES, ShardedTensor, dc, folders, loaded_step, on_stock, reload, save, state
 
 SHAPE = {"size": 2000}
 
@@ -56,3 +59,28 @@ def test_trouble_with_the_file_or_the_room_is_only_a_warning(tmp_path):
     log = launch(play, settings={"events": tmp_path / "unread"})[0].log
     assert (log.count("cannot append to"), log.count("is free in")) == (1, 2)
     assert [reload(path, **SHAPE) for path in paths] == [2, 2]
+
+
+def test_moments_that_a_template_has_no_place_for_are_named(tmp_path):
+    def template(step, *kinds):
+        keys = ["decoder.w", *(f"optimizer.state.{kind}.decoder.w" for kind in kinds)]
+        own = 0, dist.get_rank(), dist.get_world_size()
+        return {
+            key: ShardedTensor.from_rank_offsets(key, torch.full((4,), float(step)), own)
+            for key in keys
+        }
+
+    def play(_):
+        seen = []
+        nemo_ckpt_fix.on_event(lambda event: event.kind == "unread" and seen.append(event.details))
+        for kinds in ([], everything, ["fp32_param"]):
+            loaded = dc.load(template(0, *kinds), str(tmp_path))
+            assert all(each.tolist() == [3] * 4 for each in loaded.values())
+        return [each["prefixes"] for each in seen]
+
+    everything = "fp32_param", "exp_avg", "exp_avg_sq"
+    run(lambda _: save(template(3, *everything), tmp_path))
+    stock, ours = on_stock(play), launch(play)
+    named = {"optimizer.state.exp_avg": 1, "optimizer.state.exp_avg_sq": 1}
+    assert (values(stock), values(ours)) == ([[], []], [[named]] * 2)
+    assert [each.log.count("NOT RESTORED") for each in (*stock, *ours)] == [0, 0, 1, 0]

@@ -1,10 +1,13 @@
 """torchtitan's Trainer on two layers of its smallest Llama."""
 
+import importlib
+import os
+import signal
 import sys
 
 import torch.distributed as dist
 import torchtitan_on_cpu
-from reporting import INTERVAL, STEPS, report
+from reporting import INTERVAL, KEEP, NAMED, STEPS, is_due, report
 
 
 def configure(folder, assets, mode):
@@ -21,20 +24,39 @@ def configure(folder, assets, mode):
     config.training.steps, config.training.mixed_precision_param = STEPS, "float32"
     config.training.disable_cuda_graphs = True
     config.checkpointer = CheckpointManager.Config(
-        interval=INTERVAL, async_mode=mode, keep_latest_k=3, last_save_model_only=False
-    )
+        interval=INTERVAL, async_mode=mode, keep_latest_k=KEEP, last_save_model_only=False,
+        load_step=int(NAMED.removeprefix("step-") or -1),
+    )  # fmt: skip
     return config
 
 
-def main(*arguments):
+def die_before_the_index(folder):
+    def watch(event, arguments):
+        path = str(arguments[0]) if event == "open" else ""
+        if path.startswith(folder) and path.endswith(".metadata.tmp"):
+            print("KILLED", flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def import_libraries():
     torchtitan_on_cpu.install()
+    importlib.import_module("torchtitan_recipes.tests.models.llama3")
+
+
+def main(*arguments):
+    import_libraries()
     dist.init_process_group("gloo")
     trainer = configure(*arguments).build()
     checkpointer = trainer.engine.checkpointer
     save = checkpointer.save
 
     def report_and_save(step, last_step=False):
-        report(step, trainer.engine.loss, checkpointer.maybe_wait_for_saving)
+        model = checkpointer.states["model"].model[0]
+        report(step, trainer.engine.loss, checkpointer.maybe_wait_for_saving, model)
+        if is_due("KILL_IN_SAVE", step):
+            die_before_the_index(f"{checkpointer.folder}/step-{step}")
         return save(step, last_step)
 
     checkpointer.save = report_and_save
