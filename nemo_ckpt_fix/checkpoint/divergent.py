@@ -12,11 +12,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
+from torch.distributed.checkpoint.planner import WriteItemType
 
 from .. import log
 from ..distributed.attempt import Attempt
 from ..errors import Unknown
 from ..transfer import buffers
+from .snapshot import Frozen
 
 #: The largest tensor, array or string that is compared. The usual RNG states have 5 KiB or less.
 _SMALL = 16 << 10
@@ -87,6 +89,10 @@ def _digests(values: Mapping[str, object]) -> dict[str, bytes]:
                 contents[key] = _content(value, [_MOST_VALUES])
             except (Unknown, RecursionError):
                 continue
+        elif isinstance(value, Frozen):
+            views = value.copied().views
+            if value.template.type is WriteItemType.TENSOR and sum(map(len, views)) <= _SMALL:
+                contents[key] = b"".join(views)
         elif _is_small(value):
             tensors[value.device][key] = value
     for on_device in tensors.values():

@@ -49,7 +49,9 @@ class FlatModel(NamedTuple):
 
 
 def search(state: object) -> Search:
-    """Search this rank's share of the model."""
+    """Search this rank's share of the model, unless this is given the result of that already."""
+    if isinstance(state, Search):
+        return state
     try:
         leaves = _model(state)
         parameters = [leaf for leaf in leaves if leaf[2]]

@@ -23,6 +23,7 @@ from ..transfer.feeder import Feeder, copy_of
 from ..transfer.job import Job
 from ..transfer.writer import WriteJob
 from ..undo import overriding
+from .snapshot import Frozen
 
 #: A WriteItem, its data, and the shape to save that with if not its own.
 Resolved = tuple[WriteItem, segments.Item, torch.Size | None]
@@ -52,7 +53,9 @@ def resolve(
     for item in items:
         make = functools.partial(_resolve, planner, item)
         data: segments.Item
-        if item.tensor_data is not None:
+        if isinstance(held := cast(Any, planner).state_dict.get(item.index.fqn), Frozen):
+            data = held.copied()
+        elif item.tensor_data is not None:
             data = segments.Deferred(make, planned_bytes(item)) if is_deferred(item) else make()
         elif _is_literal(value := cast(Any, planner).lookup_object(item.index)):
             key = pickle.dumps(value)

@@ -1,4 +1,4 @@
-"""Takes a snapshot within the GPU, which a thread drains to the host while training goes on."""
+"""Takes a snapshot. A part may be taken within the GPU, and drained to the host by a thread."""
 
 import functools
 import os
@@ -12,7 +12,7 @@ from .. import settings
 from ..deadlines import Progress
 from ..settings import MIB
 from . import buffers, segments
-from .buffers import SLAB, Pipeline, Slab
+from .buffers import POOL, SLAB, Pipeline, Slab
 
 #: Slabs under way at once. Training's torch.cuda.synchronize() has to wait for that many.
 _BATCH = 8
@@ -116,6 +116,22 @@ class Drain:
                 self._error = error
         if self._error:
             raise self._error
+
+
+def snapshot_of(cut: list[segments.Segment]) -> tuple[list[Slab], Drain]:
+    """Copy the values of these segments. The slabs hold them once the drain has finished."""
+    on_gpus = [segment for segment in cut if segment.gpu]
+    buffers.wait_for_gpus()
+    slabs = POOL.take(sum(each.size > 0 for each in cut), on_gpus[0].gpu if on_gpus else None)
+    unused, drain = iter(slabs), Drain(len(on_gpus))
+    try:
+        for segment in cut:
+            segment.snapshot(next(unused) if segment.size else None, drain.copy)
+        drain.send()
+    finally:
+        buffers.wait_for_gpus()
+    drain.start()
+    return slabs, drain
 
 
 def _wait() -> None:

@@ -29,11 +29,19 @@ class Deferred(NamedTuple):
     is_copy: bool = False
 
 
+class Copied(NamedTuple):
+    """A plain tensor that lies in a snapshot already."""
+
+    framing: records.Framing
+    #: Its bytes, in one stretch for each slab that has some.
+    views: list[memoryview | bytes]
+
+
 #: A tensor, or a record that is already serialized.
-Item = torch.Tensor | Deferred | bytes
+Item = torch.Tensor | Deferred | Copied | bytes
 #: A plain tensor or some of its bytes; any other tensor, for torch.save; a finished record; or,
 #: once copied to the host, where in a slab it lies.
-Data = Item | slice
+Data = Item | slice | memoryview
 #: Starts copying tensors into a slab, end to end. They are of these sizes.
 Copy = Callable[[list[Any], list[int], Slab], None]
 
@@ -72,7 +80,7 @@ class Segment:
     size: int = 0
     #: The GPU that some of those are on.
     gpu: torch.device | None = None
-    #: The snapshot.
+    #: The snapshot. If the pieces have their own views of it, only the first of those.
     memory: memoryview | bytes = b""
 
     @property
@@ -119,8 +127,8 @@ class Segment:
                 buffers.mark(self.gpu).synchronize()
         prepared = []
         for piece, source in zip(self.pieces, sources, strict=True):
-            if isinstance(source, slice):
-                data = memory[source]
+            if isinstance(source, slice | memoryview):
+                data = memory[source] if isinstance(source, slice) else source
                 prepared.append(Prepared(piece, data, checksum(data)))
             else:
                 prepared.append(_serialize(piece, _private_copy(source)))
@@ -153,7 +161,7 @@ def _place(plain: list[Piece], slab: Slab, copy: Copy) -> list[slice]:
     return list(map(slice, [0, *ends], ends))
 
 
-def _private_copy(item: Item) -> torch.Tensor | bytes:
+def _private_copy(item: Any) -> torch.Tensor | bytes:
     """Bring an item to host memory that nobody else sees."""
     if isinstance(item, Deferred):
         if item.is_copy:
@@ -190,6 +198,8 @@ def piece_of(key: object, item: Item, shape: tuple[int, ...] | None = None) -> P
         return Piece(key, item, None, len(item))
     if isinstance(item, Deferred):
         return Piece(key, item, None, item.size)
+    if isinstance(item, Copied):
+        return Piece(key, item, item.framing, sum(map(len, item.views)))
     item = buffers.detached(item)
     if not is_plain(item):
         size = item.numel() * item.element_size()
@@ -234,8 +244,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def cut(pieces: Sequence[Piece]) -> list[Segment]:
     segments, unusual = [last := Segment()], []
+    copied = _group_copied([piece for piece in pieces if type(piece.source) is Copied])
     for piece in pieces:
         source: Any = piece.source
+        if type(source) is Copied:
+            continue
         if piece.framing is None:
             if isinstance(source, bytes):
                 last.pieces.append(piece)
@@ -256,7 +269,21 @@ def cut(pieces: Sequence[Piece]) -> list[Segment]:
             last.size += part.size
             last.gpu, start = gpu or last.gpu, stop
     # Even a file of nothing needs a segment, with which it is created.
-    return [segment for segment in segments if segment.pieces] + unusual or [Segment()]
+    return copied + [segment for segment in segments if segment.pieces] + unusual or [Segment()]
+
+
+def _group_copied(pieces: list[Piece]) -> list[Segment]:
+    """Put tensors that lie in a snapshot into segments of about one slab."""
+    segments: list[Segment] = []
+    for piece in pieces:
+        views = cast(Copied, piece.source).views
+        for number, view in enumerate(views):
+            if not segments or segments[-1].size >= SLAB:
+                segments.append(Segment(memory=view))
+            ends = number == 0, number == len(views) - 1
+            segments[-1].pieces.append(Piece(piece.key, view, piece.framing, len(view), *ends))
+            segments[-1].size += len(view)
+    return segments
 
 
 def batches(segments: list[Segment]) -> list[list[Segment]]:

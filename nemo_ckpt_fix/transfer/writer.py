@@ -15,7 +15,7 @@ from ..storage.commit import DataFiles
 from ..storage.paths import Buffer, Sink, StoragePath, is_transient, name_file, with_retries
 from . import buffers
 from .buffers import POOL, Pipeline, Slab
-from .drain import Drain
+from .drain import Drain, snapshot_of
 from .feeder import Feeder
 from .job import ACTIVE, Job, Location, Written
 from .segments import Prepared, Segment, batches
@@ -137,20 +137,7 @@ class WriteJob(Job):
 
     def snapshot(self) -> None:
         """Copy every value to memory that only this job can see."""
-        segments = self._segments()
-        on_gpus = [segment for segment in segments if segment.gpu]
-        buffers.wait_for_gpus()
-        count = sum(each.size > 0 for each in segments)
-        slabs = POOL.take(count, on_gpus[0].gpu if on_gpus else None)
-        unused, drain = iter(slabs), Drain(len(on_gpus))
-        try:
-            for segment in segments:
-                segment.snapshot(next(unused) if segment.size else None, drain.copy)
-            drain.send()
-        finally:
-            buffers.wait_for_gpus()
-        drain.start()
-        self._snapshot, self._drain = slabs, drain
+        self._snapshot, self._drain = snapshot_of(self._segments())
         ACTIVE.add(self)
 
     def start(self) -> None:

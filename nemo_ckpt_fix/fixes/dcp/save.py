@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from ...checkpoint import divergent, left_to_stock, nan
+from ...checkpoint import divergent, left_to_stock
 from ...checkpoint import writer as writers
 from ...checkpoint.save import Request, Save, write_together
 from ...checkpoint.staging import WriteInto
@@ -34,18 +34,18 @@ from ...format import layout
 from ...patching import gates
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call, changed, wrap
-from ...runs import frameworks
 from ...stopwatch import Stopwatch
+from ...storage.paths import locate
 from ...transfer import buffers
 from ...transfer.feeder import Feeder
 from ...transfer.job import Job
 from ...transfer.writer import WriteJob
 from ...undo import Finally, overriding
 from .. import catalog, context
-from ..megatron.common import state_for_nan_check
-from . import handover, known, shards, shutdown
+from . import handover, known, shards, shutdown, stager
 from .clauses import as_torch_raises, noting_unwrapped
 from .known import Owner, folder_of, plan_and_planner
+from .stager import Stager
 from .third_party import CopyingPlanner, ThirdPartyJob
 
 T = TypeVar("T")
@@ -70,9 +70,9 @@ _PARAMETERS = "state_dict checkpoint_id planner process_group"
 class _Carrier(wrapt.ObjectProxy):  # type: ignore[misc]
     """The caller's planner, which also carries the ticket of the call that it was given to."""
 
-    def __init__(self, planner: object, ticket: Ticket) -> None:
+    def __init__(self, planner: object, ticket: Ticket, stager: Stager | None = None) -> None:
         super().__init__(DefaultSavePlanner() if planner is None else planner)
-        self._self_ticket = ticket
+        self._self_ticket, self._self_stager = ticket, stager
 
 
 @wraps("async_save", ORDERING)
@@ -98,7 +98,10 @@ def async_save(call: Call) -> object:
         # Here, because torch's thread must not wait for the kernels of later steps.
         if options.get("async_stager") is None:
             buffers.wait_for_gpus()
-        if is_on_a_thread:
+        if is_on_a_thread and stager.is_wanted(call):
+            own = Stager(options.get("storage_writer"), locate(_path_and_state(call)[0]))
+            result = _with_ticket(call.with_keywords(async_stager=own), ticket, own).run()
+        elif is_on_a_thread:
             result = _with_ticket(call, ticket).run()
         else:
             planner = handover.Departing(options.get("planner"), _path_and_state(call)[0], ticket)
@@ -129,15 +132,18 @@ def save(call: Call) -> object:
         with context.within(handover=planner._self_handover):
             return save(call.with_keywords(planner=planner.__wrapped__))
     if type(planner) is _Carrier and planner._self_ticket.turn.in_background:
-        return _run_in_background(planner._self_ticket, call)
+        index = _run_in_background(planner._self_ticket, call)
+        if planner._self_stager:  # Now, since the next save may begin as soon as this one returns.
+            planner._self_stager.release()
+        return index
     # It has a ticket if another tool's wrapper lies between two of ours, or Megatron is calling.
     if type(planner) is _Carrier or context.get().save:
         return call.run()
     return calls.numbered(known.group_of(call.kwargs), lambda: _path_and_state(call), run)
 
 
-def _with_ticket(call: Call, ticket: Ticket) -> Call:
-    return call.with_keywords(planner=_Carrier(call.kwargs.get("planner"), ticket))
+def _with_ticket(call: Call, ticket: Ticket, own: Stager | None = None) -> Call:
+    return call.with_keywords(planner=_Carrier(call.kwargs.get("planner"), ticket, own))
 
 
 def _path_and_state(call: Call) -> tuple[object, object]:
@@ -175,12 +181,13 @@ def _wait_for_turn(ticket: Ticket) -> None:
 @wraps("checkpoint.state_dict_saver._save_state_dict", IN_MEGATRON)
 def save_state_dict(call: Call) -> object:
     """Take the save over, make it a part of Megatron's, or leave it to stock."""
-    given, ticket = call.arguments, None
+    given, ticket, staged_by = call.arguments, None, None
     writer, planner = given["storage_writer"], given["planner"]
     if type(planner) is _Carrier:
         call, ticket = call.replacing(planner, planner.__wrapped__), planner._self_ticket
+        staged_by = planner._self_stager
     if known.owner_of(call) is Owner.US:
-        take_over = functools.partial(_take_over, call)
+        take_over = functools.partial(_take_over, call, staged_by)
         subject = folder_of(writer), given["state_dict"]
         with as_torch_raises():
             if ticket:
@@ -203,7 +210,7 @@ def save_of(writer: object) -> Save | None:
     return context.save_to(folder_of(writer)) if known.writes_records(writer) else None
 
 
-def _take_over(call: Call, ticket: Ticket) -> object:
+def _take_over(call: Call, staged_by: Stager | None, ticket: Ticket) -> object:
     given, told = call.arguments, context.get().handover
     writer, state = given["storage_writer"], given["state_dict"]
     folder, has_shards = folder_of(writer), known.is_for_shards(writer)
@@ -229,8 +236,7 @@ def _take_over(call: Call, ticket: Ticket) -> object:
             differing[:] = divergent.find(known.values_of(given["planner"]), index, attempt)
         return index
 
-    searched = nan.FlatModel(state) if frameworks.has_flat_model(folder) else state
-    index = own.run(state_for_nan_check(searched), upstream)
+    index = own.run(staged_by.search if staged_by else stager.searchable(state, folder), upstream)
     if differing:
         divergent.report(folder, differing)
     if own.staging.has_renamed_files:
