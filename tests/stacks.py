@@ -68,7 +68,7 @@ BASES = {
     "bridge": (None, f"torch==2.13.0 {BRIDGE_NEEDS} multi-storage-client zlib-ng"),
     "tuning": (None, f"torch==2.13.0 {BRIDGE_NEEDS} {SWIFT_NEEDS} {VERL_NEEDS}"),
     "titan": ("3.13", f"torch==2.16.0 numpy {TITAN_NEEDS}"),
-    "trainers": (None, f"torch==2.13.0 numpy {TRAINERS}"),
+    "trainers": (None, f"torch==2.13.0 numpy fusepy {TRAINERS}"),
     "nemo": (None, f"torch==2.13.0 {NEMO_NEEDS}"),
     "nemo2.7": (None, f"torch==2.13.0 {NEMO_NEEDS} {ONE_LOGGER}"),
 }

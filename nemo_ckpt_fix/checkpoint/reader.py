@@ -3,10 +3,9 @@
 import dataclasses
 import functools
 import io
-import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import wrapt
@@ -15,6 +14,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, ReadIte
 
 from .. import log, settings
 from ..deadlines import STORAGE
+from ..errors import Damage, Unknown
 from ..format import index, safetensors
 from ..format.index import Entry
 from ..format.seal import Seal
@@ -70,23 +70,26 @@ class CheckedReader:
     def check_shards(self, reader: Any, plan: LoadPlan, planner: Any) -> None:
         """Check the tensors that a reader of safetensors is about to read, if they are sealed."""
         self._check_that_no_shard_is_missed(getattr(planner, "metadata", None))
-        sealed = self.report.seal.data_files if self.report.seal else {}
-        header = functools.cache(
-            lambda name: safetensors.read_header((self._folder / name).source())
-        )
-        records = []
+        seal, records = self.report.seal, []
+        tensors_in = functools.cache(self._tensors_in)
         for key in {item.storage_index for item in plan.items}:
             place = reader.storage_data[key]
-            file, length = os.path.basename(place.relative_path), math.prod(place.shape)
-            length *= place.dtype.itemsize
-            if file not in sealed or not self.report.seal:
-                self.records[file, len(self.records)] = length, False
-            elif length:
-                # Automodel's reader may rename the keys, but then it knows the offsets.
-                offset = getattr(place, "offset", None) or header(file).tensors[key.fqn][0]
-                crc = self.report.seal.crc_of(file, offset, length)
+            file = os.path.basename(place.relative_path)
+            # Automodel's reader may rename the keys, but then it knows the offsets.
+            if hasattr(place, "offset"):
+                offset, length = place.offset, place.length
+            else:
+                offset, length = tensors_in(file).get(key.fqn, (0, 1))
+            if seal and (crc := seal.crc_of(file, offset, length)) is not None:
                 records.append(Record(file, offset, length, key.fqn, False, crc, is_bare=True))
+            else:
+                self.records[file, offset] = length, False
         self._read(None, records)
+
+    def _tensors_in(self, file: str) -> dict[str, tuple[int, int]]:
+        with suppress(Damage, Unknown):
+            return safetensors.read_header((self._folder / file).source()).tensors
+        return {}
 
     def _check_that_no_shard_is_missed(self, metadata: Any) -> None:
         """Fail if a missing file leaves a gap in a tensor. A reader would not fill that part."""

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import psutil
 import pytest
 
-from rig import ROOT, answers, clean_environment, verified
+from rig import ROOT, answers, clean_environment, damage, verified
 from rig.faults import wait_for
 from rig.processes import Process, free_port, job_variables
 
@@ -118,6 +118,11 @@ class Trainer:
     #: It stops by itself at the first loss that is NaN.
     stops_at_nan: bool = False
     ranks: int = 2
+
+
+def zero_a_layer_of_the_trainers(step):
+    checkpoint = step / "pytorch_model_fsdp_0"
+    damage.zero(checkpoint, damage.largest_key(checkpoint, "model.transformer.h."))
 
 
 def check_that_a_run_comes_back(trainer, folder):

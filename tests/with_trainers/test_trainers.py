@@ -3,17 +3,19 @@
 import pytest
 
 from rig import damage
-from rig.trainers import Trainer, check_a_killed_run, check_that_a_run_comes_back, needs
+from rig.trainers import (
+    Trainer,
+    check_a_killed_run,
+    check_that_a_run_comes_back,
+    needs,
+    zero_a_layer_of_the_trainers,
+)
 
 SHARD = "model/shard-00002-model-00001-of-00001.safetensors"
 
 
 def overwrite_the_end(file):
     file.write_bytes(file.read_bytes()[:-4096] + b"\x3f" * 4096)
-
-
-def zero_a_layer(checkpoint):
-    damage.zero(checkpoint, damage.largest_key(checkpoint, "model.transformer.h."))
 
 
 def automodel(mode, harm, **options):
@@ -36,7 +38,7 @@ TRAINERS = {
         "sync", lambda step: damage.cut_file(step / "rng/rng_global_rank_1.pt"),
         is_harm_silent=False, finds_nan=False,
     ),
-    "trainer, FSDP": hugging_face("fsdp", lambda step: zero_a_layer(step / "pytorch_model_fsdp_0")),
+    "trainer, FSDP": hugging_face("fsdp", zero_a_layer_of_the_trainers),
     "trainer, DDP": hugging_face(
         "ddp", lambda step: damage.zero_file(step / "optimizer.pt"), finds_nan=False
     ),

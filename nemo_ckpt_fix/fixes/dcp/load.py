@@ -120,6 +120,8 @@ def _take_over(call: Call) -> object:
             with collector_running():
                 return reading.run()
 
+        if not folder.is_dir():  # Automodel's reader also takes a single file.
+            return call.run()
         load.reader(folder)  # Before upstream parses the headers.
         with (
             overriding(reader, read_data=wrap(reader.read_data, check_and_read)),

@@ -16,7 +16,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 VOCABULARY = 300
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def stager_for_the_cpu():
@@ -44,12 +43,12 @@ class Recipe(BaseRecipe):
             vocab_size=VOCABULARY, hidden_size=32, intermediate_size=64, num_hidden_layers=2,
             num_attention_heads=2,
         )  # fmt: skip
-        self.model = transformers.LlamaForCausalLM(config).to(DEVICE)
+        self.model = transformers.LlamaForCausalLM(config)
         self.checkpointer = CheckpointingConfig(
             checkpoint_dir=folder, model_save_format=form, is_async=is_async,
             max_recent_checkpoints=KEEP, model_state_dict_keys=list(self.model.state_dict()),
         ).build(dist.get_rank(), 0, 0)  # fmt: skip
-        mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+        mesh = init_device_mesh("cpu", (dist.get_world_size(),))
         for module in (*self.model.model.layers, self.model):
             fully_shard(module, mesh=mesh)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=0.01)
@@ -69,7 +68,7 @@ class Recipe(BaseRecipe):
         progress = self.step_scheduler
         while not progress.is_last_step:
             progress.step += 1
-            tokens = torch.randint(VOCABULARY, (2, 12)).to(DEVICE)
+            tokens = torch.randint(VOCABULARY, (2, 12))
             loss = self.model(tokens, labels=tokens).loss
             loss.backward()
             self.checkpointer.maybe_wait_for_staging()
@@ -85,9 +84,8 @@ class Recipe(BaseRecipe):
 
 
 def main(folder, form, mode):
-    if DEVICE == "cpu":
-        checkpointing.DefaultStager = stager_for_the_cpu
-    dist.init_process_group("gloo" if DEVICE == "cpu" else "cpu:gloo,cuda:nccl")
+    checkpointing.DefaultStager = stager_for_the_cpu
+    dist.init_process_group("gloo")
     recipe = Recipe(folder, form, mode == "async")
     # These are the two ways in which a recipe asks for its newest step.
     recipe.load_checkpoint(NAMED or ("LATEST" if mode == "async" else None))

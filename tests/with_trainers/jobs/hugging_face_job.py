@@ -43,7 +43,10 @@ class Trainer(transformers.Trainer):
 
 
 def main(folder, strategy="fsdp"):
-    allow_fsdp_on_the_cpu()
+    device = {"full_determinism": True}
+    if not torch.cuda.is_available():
+        allow_fsdp_on_the_cpu()
+        device = {"use_cpu": True, "ddp_backend": "gloo"}
     transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=300, n_positions=16, n_embd=64, n_layer=2, n_head=2)
     model = transformers.GPT2LMHeadModel(config)
@@ -54,8 +57,8 @@ def main(folder, strategy="fsdp"):
     arguments = transformers.TrainingArguments(
         folder, max_steps=STEPS, save_steps=INTERVAL, save_total_limit=KEEP, logging_steps=1,
         per_device_train_batch_size=2, learning_rate=0.01, optim="adamw_torch",
-        use_cpu=True, ddp_backend="gloo", dataloader_pin_memory=False, report_to=[],
-        disable_tqdm=True, logging_nan_inf_filter=False, **sharding,
+        dataloader_pin_memory=False, report_to=[],
+        disable_tqdm=True, logging_nan_inf_filter=False, **sharding, **device,
     )  # fmt: skip
     trainer = Trainer(model, arguments, train_dataset=texts, callbacks=[Reporter()])
     # These are the two ways in which a script asks for its newest step.
