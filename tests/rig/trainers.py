@@ -166,6 +166,8 @@ def _check_that_a_run_comes_back(trainer, folder, start_stock, start_patched):
     often = shutil.copytree(ours, folder / "often", symlinks=True)
     _, log = start_patched(often, interval=1, kill_at=6, keep=2 if trainer.stops_at_nan else 1)
     assert answers((often / trainer.step).parent) == [str(often / trainer.step.format(5))] * 2
+    # torchtitan deletes before it saves, and so has asked to delete the only good step.
+    assert not trainer.stops_at_nan or f"keeping '{often / trainer.step.format(4)}'" in log
 
     nan = {"nan_at": 6, "fails": trainer.stops_at_nan} if trainer.finds_nan else {}
     losses, log = start(**nan)

@@ -27,6 +27,10 @@ def allow_fsdp_on_the_cpu():
 
 
 class Reporter(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        """A resumed Trainer takes its interval from the checkpoint, and not from its arguments."""
+        control.should_save = state.global_step % INTERVAL == 0
+
     def on_log(self, args, state, control, logs, model, **_):
         if "loss" in logs:
             report(state.global_step, logs["loss"], model=model)
