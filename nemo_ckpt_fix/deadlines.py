@@ -1,4 +1,4 @@
-"""Gives every wait a deadline, which tells slow work from work that has stopped.
+"""Times our waits, and gives each a deadline that tells slow work from work that has stopped.
 
 A deadline counts from the last progress. A call that may never return, such as one to storage that
 has stopped, runs on a thread, so that its caller can give up.
@@ -9,13 +9,17 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from queue import Empty, SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import settings
 from .log import logger, rank
+from .undo import Finally, interruptible
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 #: Bytes a second. One system call shows no progress, so it gets the time that this rate needs.
 SLOWEST = 1 << 20
@@ -177,3 +181,45 @@ def run_all(name: str, calls: Sequence[Callable[[], T]], size: int) -> list[T]:
         for call in calls:
             pool.submit(call)
         return pool.results()
+
+
+class Stopwatch:
+    """Adds up how long a save has kept its caller waiting. Any thread may read it.
+
+    The caller's waits lie within `running` blocks, which may be nested.
+    """
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        #: The time of the blocks that have ended, and when the one that is running began.
+        self._state: tuple[float, float | None] = seconds, None
+
+    @property
+    def seconds(self) -> float:
+        ended, since = self._state
+        return ended if since is None else ended + time.monotonic() - since
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        ended, since = self._state
+        if since is not None:
+            yield
+            return
+        with Finally(self._stop):
+            self._state = ended, time.monotonic()
+            yield
+
+    def _stop(self) -> None:
+        self._state = self.seconds, None
+
+    def time_waits_for(self, future: "Future[object]") -> None:
+        """Run whenever this thread waits for a future's result."""
+        caller, result = threading.get_ident(), future.result
+
+        @interruptible
+        def timed_result(timeout: float | None = None) -> object:
+            with self.running() if threading.get_ident() == caller else nullcontext():
+                return result(timeout)
+
+        vars(future)["result"] = timed_result
+        # That is a reference cycle, which must not keep the result or an error's frames alive.
+        future.add_done_callback(lambda done: vars(done).pop("result", None))

@@ -36,9 +36,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from .. import deadlines
-from ..deadlines import STORAGE
+from ..deadlines import STORAGE, Stopwatch
 from ..errors import combine
-from ..stopwatch import Stopwatch
 from ..undo import Finally
 from . import connect
 from .attempt import Attempt

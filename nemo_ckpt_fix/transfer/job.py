@@ -13,10 +13,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from .. import deadlines
-from ..deadlines import STORAGE, Progress
+from ..deadlines import STORAGE, Progress, Stopwatch
 from ..errors import NotRetryable
 from ..format.seal import SealedFile
-from ..stopwatch import Stopwatch
 from ..storage.paths import StoragePath
 from . import buffers
 

@@ -24,6 +24,7 @@ from ...checkpoint import divergent, left_to_stock
 from ...checkpoint import writer as writers
 from ...checkpoint.save import Request, Save, write_together
 from ...checkpoint.staging import WriteInto
+from ...deadlines import Stopwatch
 from ...distributed import calls
 from ...distributed.attempt import Aborted, Attempt, current_attempt
 from ...distributed.calls import ALONE, Ticket
@@ -34,7 +35,6 @@ from ...format import layout
 from ...patching import gates
 from ...patching.patch import Patch, wraps
 from ...patching.wrappers import Call, changed, wrap
-from ...stopwatch import Stopwatch
 from ...storage.paths import locate
 from ...transfer import buffers
 from ...transfer.feeder import Feeder
