@@ -55,11 +55,7 @@ def _find(root: StoragePath, run: StoragePath | None) -> list[Step | StoragePath
         if not (is_checkpoint or files.holds_weights(path)):
             continue
         folder = path if is_checkpoint else path.parent
-        # Someone who names one part of a step asks about that part.
-        if step := _step_under(root.absolute(), folder) or _step_under(
-            root.resolve(), folder.resolve()
-        ):
-            step = step._replace(path=root if step.path.path == "." else root / step.path.path)
+        if step := _step_under(root, folder):
             found.setdefault(step.path.absolute(), step)
         else:
             found.setdefault(folder.absolute(), folder)
@@ -75,11 +71,18 @@ def _find(root: StoragePath, run: StoragePath | None) -> list[Step | StoragePath
 
 
 def _step_under(root: StoragePath, folder: StoragePath) -> Step | None:
-    """Find the step that a folder is a part of, if that is under the root. Its path is relative."""
+    """Find the step that a folder is a part of, also by way of a link such as Automodel's LATEST.
+
+    A step above the root does not count: someone who names one part of it asks about that part.
+    """
+    for top, path in ((root.absolute(), folder), (root.resolve(), folder.resolve())):
+        step = frameworks.step_of(path)
+        if step and step.path != top and _is_under(step.path, top):
+            return step._replace(path=root / os.path.relpath(step.path.path, top.path))
     step = frameworks.step_of(folder)
-    if step is None or not _is_under(step.path, root):
-        return None
-    return step._replace(path=type(root)(os.path.relpath(step.path.path, root.path)))
+    if step and step.path == root.absolute():
+        return step._replace(path=root) if root.name == step.path.name else step
+    return None
 
 
 def _check_alone(folder: StoragePath, examiner: Examiner, others: set[StoragePath]) -> Report:

@@ -79,7 +79,7 @@ def test_a_checkpoint_with_an_index_for_each_rank_is_checked(tmp_path):
     assert verify(tmp_path).unchecked_files == ["__1_0.distcp"]
 
 
-def test_a_step_of_torch_save_files_names_them(tmp_path, capsys):
+def test_a_step_of_torch_save_files_names_them(tmp_path, capsys, monkeypatch):
     for number in (1, 2):
         (step := tmp_path / f"checkpoint-{number}").mkdir()
         for name in ("pytorch_model.bin", "optimizer.pt"):
@@ -90,7 +90,11 @@ def test_a_step_of_torch_save_files_names_them(tmp_path, capsys):
     assert (
         f"{step}  (checked optimizer.pt, pytorch_model.bin)\n       not checked: trainer_s" in text
     )
+    (tmp_path / "best").symlink_to(step.name)
+    monkeypatch.chdir(step)
+    assert [len(verified(each).checkpoints) for each in (tmp_path, "../best", ".")] == [2, 1, 1]
     damage.zero_file(step / "optimizer.pt")
+    assert not any(verified(each).ok for each in (tmp_path, "../best", "."))
     assert not torch.load(step / "optimizer.pt")["w"].equal(WEIGHTS["w"])
     assert answers(tmp_path) == [str(tmp_path / "checkpoint-1")] * 2
 
