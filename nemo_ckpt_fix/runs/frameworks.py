@@ -24,6 +24,11 @@ from .trackers import NON_PERSISTENT, Pointer
 INCOMPLETE = ".incomplete"
 
 
+def _never(_: StoragePath) -> bool:
+    """Say no. A lambda would not do, since steps are pickled for other ranks."""
+    return False
+
+
 def _is_incomplete(step: StoragePath) -> bool:
     return (step / INCOMPLETE).exists()
 
@@ -44,7 +49,7 @@ class Framework(NamedTuple):
     #: The name of a folder within those parts that no resume reads.
     unread: str = ""
     #: Says whether the framework itself does not count a step as one to resume from.
-    passes_over: Callable[[StoragePath], bool] = lambda _: False
+    passes_over: Callable[[StoragePath], bool] = _never
     #: The file that it writes last, if it takes a step without that for finished all the same.
     last_file: str = ""
     #: The name of the step from which a run begins. Going back to that would be starting afresh.
