@@ -35,7 +35,8 @@ _MOST_KEYS = 100
 class _Seen(NamedTuple):
     """What some ranks hold."""
 
-    digests: dict[str, bytes]
+    #: By key, a number or None as it is, and a digest of any other value.
+    digests: dict[str, object]
     #: The keys for which they do not all hold the same.
     divergent: set[str]
 
@@ -78,12 +79,13 @@ def report(path: object, keys: list[str]) -> None:
     log.emit("divergent", path, keys=keys[:_MOST_KEYS])
 
 
-def _digests(values: Mapping[str, object]) -> dict[str, bytes]:
+def _digests(values: Mapping[str, object]) -> dict[str, object]:
+    numbers: dict[str, object] = {}
     contents: dict[str, bytes] = {}
-    tensors: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+    tensors: dict[object, dict[str, torch.Tensor]] = defaultdict(dict)
     for key, value in values.items():
-        if type(value) in _LITERALS:
-            contents[key] = _content(value, [1])
+        if type(value) in _LITERALS and value == value:  # Not so for NaN.
+            numbers[key] = value
         elif not isinstance(value, torch.Tensor):
             try:
                 contents[key] = _content(value, [_MOST_VALUES])
@@ -94,16 +96,16 @@ def _digests(values: Mapping[str, object]) -> dict[str, bytes]:
             if value.template.type is WriteItemType.TENSOR and sum(map(len, views)) <= _SMALL:
                 contents[key] = b"".join(views)
         elif _is_small(value):
-            tensors[value.device][key] = value
-    for on_device in tensors.values():
-        keys = list(on_device)
+            tensors[value.device, value.dtype][key] = value
+    for alike in tensors.values():
+        keys = list(alike)
         for batch in (keys[start : start + _BATCH] for start in range(0, len(keys), _BATCH)):
-            contents.update(zip(batch, _bytes_of([on_device[key] for key in batch]), strict=True))
-    return {key: data if len(data) <= _DIGEST else _hash(data) for key, data in contents.items()}
+            contents.update(zip(batch, _bytes_of([alike[key] for key in batch]), strict=True))
+    return numbers | {key: _digest(data) for key, data in contents.items()}
 
 
-def _hash(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=_DIGEST).digest()
+def _digest(data: bytes) -> bytes:
+    return data if len(data) <= _DIGEST else hashlib.blake2b(data, digest_size=_DIGEST).digest()
 
 
 def _is_small(tensor: torch.Tensor) -> bool:
@@ -114,11 +116,10 @@ def _is_small(tensor: torch.Tensor) -> bool:
 
 
 def _bytes_of(tensors: list[torch.Tensor]) -> list[bytes]:
-    """Return the content of some tensors on one device."""
-    flat = [
-        buffers.as_bytes(buffers.detached(each).resolve_conj().contiguous()) for each in tensors
-    ]
-    joined = torch.cat(flat).cpu()
+    """Return the content of some tensors of one dtype, on one device."""
+    with torch.no_grad():
+        flat = torch._utils._flatten_dense_tensors(tensors)
+        joined = flat.cpu().resolve_conj().resolve_neg().contiguous()
     stream = io.BytesIO(buffers.host_view(joined))
     return [stream.read(each.nbytes) for each in tensors]
 
