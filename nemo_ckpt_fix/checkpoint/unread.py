@@ -49,7 +49,8 @@ def left_behind(index: Any, reads: Reads) -> dict[str, int]:
     read, unread = ({key.partition("/shard_")[0] for key in keys} for keys in (read, unread))
     paths = index.planner_data if isinstance(index.planner_data, dict) else {}
     containers = _containers(paths.values())
-    touched = {prefix for key in read for prefix in _prefixes(key)}
+    # ModelOpt reads only the modules' extra state at first, and the rest by a later load.
+    touched = {prefix for key in read if "_extra_state" not in key for prefix in _prefixes(key)}
     found: Counter[str] = Counter()
     for key in unread - read:
         prefix = next((each for each in _prefixes(key) if each not in touched), key)

@@ -213,7 +213,7 @@ def test_safetensors_are_judged_by_their_index_and_headers(folder):
     whole, index = weights.read_bytes(), weights.with_suffix(".safetensors.index.json")
     index.write_text('{"weight_map": {"w": "model.safetensors"}}')
     done = command("verify", folder)
-    assert done.returncode == 0 and "safetensors have no checksum" in done.stdout
+    assert done.returncode == 0 and "only the header and the length can be checked" in done.stdout
     for broken in (whole[:5], whole[:30], whole[:-1], whole + b"x", bytes(len(whole))):
         weights.write_bytes(broken)
         assert caught(safetensors.load_file, weights)
