@@ -105,17 +105,18 @@ def test_no_code_in_a_pickle_is_run(path, verify):
 def test_a_run_directory(path, tmp_path, verify, name):
     run = tmp_path / "run"
     copies = [shutil.copytree(path, run / name.format(step)) for step in (100, 20, 3)]
-    assert verify(run)["newest_good"] == str(copies[0])
+    assert verify(run)["newest_good"] == str(copies[0]).removesuffix("/weights")
     if "weights" in name:
         copies[0].parent.with_name(f"{copies[0].parent.name}-unfinished").touch()
     else:
         (copies[0] / "metadata.json").unlink()
     result = verify(run)
-    assert (result["ok"], result["newest_good"]) == (False, str(copies[1]))
+    assert (result["ok"], result["newest_good"]) == (False, str(copies[1]).removesuffix("/weights"))
 
 
 def test_what_is_no_checkpoint(tmp_path, verify):
     (tmp_path / "metadata.json").write_text('{"dataset": "c4"}')
     assert "not a distributed checkpoint" in verify(tmp_path)["error"]
     assert "No such file" in verify(tmp_path / "missing")["error"]
-    assert "Not a directory" in verify(sys.executable)["error"]
+    assert "Not a directory" in verify(f"{sys.executable}/inside")["error"]
+    assert "not in torch.save's format" in problems(verify(sys.executable))[0]["message"]
