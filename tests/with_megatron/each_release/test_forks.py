@@ -3,8 +3,11 @@
 import json
 import os
 import shutil
+import sys
 import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch.distributed as dist
@@ -217,10 +220,10 @@ def test_another_job_deletes_all_of_the_step_as_its_load_begins(tmp_path, late):
         looks, has_moved_on = faults.Counter(), faults.Counter()
 
         def on_rank(rank):
-            job, listdir = Job(folder), Path.iterdir
+            job = Job(folder)
 
-            def meanwhile(path):
-                if has_moved_on.value or path != step_folder(folder, 20):
+            def meanwhile(listdir, path):
+                if has_moved_on.value or Path(path) != step_folder(folder, 20):
                     return listdir(path)
                 found = list(listdir(path)) if rank in late else None
                 time.sleep(0.05 * rank)
@@ -231,7 +234,10 @@ def test_another_job_deletes_all_of_the_step_as_its_load_begins(tmp_path, late):
                 faults.wait_for(lambda: has_moved_on.value)
                 return found or listdir(path)
 
-            Path.iterdir = meanwhile
+            # Releases differ in how they list the step.
+            iterdir, upstream = Path.iterdir, sys.modules["megatron.training.checkpointing"]
+            Path.iterdir = lambda path: meanwhile(iterdir, path)
+            upstream.os = SimpleNamespace(**vars(os) | {"listdir": partial(meanwhile, os.listdir)})
             return job.load()
 
         point_at(shutil.copytree(source, folder), 20)
