@@ -11,9 +11,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
 from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
-from torch.distributed.checkpoint.planner_helpers import _create_write_items
 
 from ..transfer import buffers, segments
 from ..transfer.buffers import POOL, Slab
@@ -131,7 +131,7 @@ class Snapshot:
 
 def _template_of(tensor: torch.Tensor) -> WriteItem:
     """Return a tensor's WriteItem, with the properties that torch's copy on the host would have."""
-    (item,) = _create_write_items("", tensor)
+    (item,) = create_default_local_save_plan({"": tensor}, False).items
     assert item.tensor_data is not None
     properties = dataclasses.replace(
         item.tensor_data.properties, requires_grad=False, pin_memory=False
