@@ -1,7 +1,7 @@
 """Times torch's own calls, stock and patched: what each mode of saving adds to training.
 
-The state is 1,200 DTensors. A training step launches 4,000 small kernels, so that it needs the GIL
-all the time. The cost of a save is the time until it is complete, less that of the steps meanwhile.
+The state is 1,200 DTensors. A training step launches 4,000 kernels, which take 0.1 s on the GPU.
+The cost of a save is the time until it is complete, less that of the steps meanwhile.
 """
 
 import json
@@ -14,14 +14,14 @@ import measure
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from measure import DEVICE, GPU, medians, scratch, timed
+from measure import DEVICE, GPU, scratch, timed
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 from nemo_ckpt_fix.demo.ranks import Ranks
 
-TENSORS, KERNELS = 1200, 4000
+TENSORS, KERNELS, STEP_SECONDS = 1200, 4000, 0.1
 MODES = (
     "save", "async_save", "async_save with a writer", "pinned stager", "pinned stager and process",
 )  # fmt: skip
@@ -40,15 +40,32 @@ def state_of(scale):
 
 
 class KeptStager(DefaultStager):
-    def close(self):
-        """Stay usable. torch 2.11 closes a stager after one save."""
+    """Keeps its pinned memory for the next save. torch 2.11 would close it after one."""
+
+    def __init__(self, options):
+        super().__init__(options)
+        self._state_dict_stager.close = lambda: None
+
+
+def operand_of_a_step():
+    """A tensor so large that a step's kernels on it take STEP_SECONDS."""
+    if not GPU:
+        return torch.zeros(1)
+    operand = torch.zeros(1 << 25, device=DEVICE)
+
+    def step():
+        for _ in range(KERNELS):
+            operand.add_(1)
+        measure.synchronize()
+
+    return operand[: int(len(operand) * STEP_SECONDS / timed(step))]
 
 
 class Training:
     def __init__(self, mode, options):
         self.mode, self.options, self.extras = mode, options, {}
         self.state = {"model": state_of(options["scale"])}
-        self.counter = torch.zeros(1, device=DEVICE)
+        self.operand = operand_of_a_step()
         if mode.startswith("pinned"):
             in_process = mode.endswith("process")
             staging = StagingOptions(GPU, in_process, True, GPU)
@@ -58,7 +75,7 @@ class Training:
 
     def step(self):
         for _ in range(KERNELS):
-            self.counter.add_(1)
+            self.operand.add_(1)
         measure.synchronize()
 
     def begin_save(self, folder):
@@ -100,7 +117,10 @@ class Training:
 def contend(mode, options, _):
     training = Training(mode, options)
     first = training.cost_of_a_save()["added_s"]
-    return medians(training.cost_of_a_save, options) | {"first_added_s": first}
+    # The mean, since only some saves bring on a full garbage collection.
+    later = [training.cost_of_a_save() for _ in range(options["repeats"])]
+    found = {name: statistics.mean(each[name] for each in later) for name in later[0]}
+    return found | {"first_added_s": first}
 
 
 def on_ranks(function, world=1, patched=True):
