@@ -46,7 +46,7 @@ class Worker:
         import torch.distributed as dist
         import torch.distributed.checkpoint
         loaded = "nemo_ckpt_fix" in sys.modules
-        from platforms.job import train
+        from with_launchers.job import train
 
         dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=2)
         return train(folder, 2) | {"loaded": loaded}
@@ -80,7 +80,7 @@ import json, os, sys, time
 from datetime import timedelta
 import torch.distributed as dist
 from nvidia_resiliency_ext import inprocess
-from platforms.job import train
+from with_launchers.job import train
 from rig import mcore
 
 ends = []
