@@ -84,6 +84,11 @@ class Segment:
     memory: memoryview | bytes = b""
 
     @property
+    def needs_slab(self) -> bool:
+        """Say whether it has plain tensors that lie in no snapshot."""
+        return bool(self.size) and not self.memory
+
+    @property
     def needs_gpu(self) -> bool:
         sources = (piece.source for piece in self.pieces)
         return any(isinstance(each, Deferred) or getattr(each, "is_cuda", 0) for each in sources)
@@ -117,7 +122,7 @@ class Segment:
         """
         sources = [piece.source for piece in self.pieces]
         memory = self.memory
-        if self.size and not memory:
+        if self.needs_slab:
             assert slab is not None
             plain = [each for each in self.pieces if each.framing]
             places = iter(_place(plain, slab, copy_now if self.gpu else _copy_on_the_host))

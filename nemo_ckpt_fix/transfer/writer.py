@@ -24,6 +24,8 @@ from .segments import Prepared, Segment, batches
 _JOIN_TIMEOUT = 10.0
 _MAX_OPEN_FILES = 64
 _MIN_TO_OVERLAP = 4 * buffers.SLAB
+#: For the one file of torch's async_save. More would finish no sooner, and would slow training.
+_THREADS_FOR_COPIED = 4
 
 
 class DataFile:
@@ -209,8 +211,8 @@ class WriteJob(Job):
         return Written([file.sealed() for file in files], locations, rewrites)
 
     def _write_files(self, names: list[str]) -> None:
-        overlaps = self._snapshot is None and buffers.ring_size() > 2 * len(self._files)
-        overlaps = overlaps and self.size >= _MIN_TO_OVERLAP
+        threads = self._thread_count(len(names))
+        overlaps = threads > 2 * len(self._files) and self.size >= _MIN_TO_OVERLAP
         self._open = [
             DataFile(self.folder / n, self._files[n], exclusive=self._exclusive, overlaps=overlaps)
             for n in names
@@ -221,7 +223,7 @@ class WriteJob(Job):
         for first in range(0, len(columns), _MAX_OPEN_FILES):
             rows = itertools.zip_longest(*columns[first : first + _MAX_OPEN_FILES])
             tasks += [task for row in rows for task in row if task]
-        with self._pipeline(len(tasks)) as pipeline:
+        with self._pipeline(min(threads, len(tasks))) as pipeline:
             for file, index in tasks:
                 pipeline.submit(functools.partial(self._write_batch, pipeline, file, index))
             pipeline.results()
@@ -231,23 +233,28 @@ class WriteJob(Job):
             if not any(file.error for file in self._open):
                 pipeline.finish()
 
-    def _pipeline(self, tasks: int) -> Pipeline:
-        stalled = f"nothing written to {str(self.folder)!r}"
+    def _thread_count(self, files: int) -> int:
         if self._snapshot is not None:
             # In the background, more threads than files would only take cores from training.
-            count = min(buffers.thread_count(), len(self._open))
-            return Pipeline("write", count, self.progress, stalled)
-        on_gpus = [segment for segment in self._segments() if segment.gpu]
+            return min(buffers.thread_count(), files)
+        if any(segment.memory for segment in self._segments()):
+            return min(buffers.ring_size(), max(files, _THREADS_FOR_COPIED))
+        return buffers.ring_size()
+
+    def _pipeline(self, threads: int) -> Pipeline:
+        stalled = f"nothing written to {str(self.folder)!r}"
+        to_copy = [segment for segment in self._segments() if segment.needs_slab]
+        on_gpus = [segment for segment in to_copy if segment.gpu]
         for segment in on_gpus:
             segment.flatten()  # Here, where no thread has to wait for the GIL.
-        count, device = min(buffers.ring_size(), tasks), on_gpus[0].gpu if on_gpus else None
-        return Pipeline("write", count, self.progress, stalled, count, device)
+        slabs, device = min(threads, len(to_copy)), on_gpus[0].gpu if on_gpus else None
+        return Pipeline("write", threads, self.progress, stalled, slabs, device)
 
     def _write_batch(self, pipeline: Pipeline, file: DataFile, index: int) -> None:
         if self._stopped or file.error:
             return
         batch = file.batches[index]
-        slab = pipeline.acquire() if self._snapshot is None else None
+        slab = pipeline.acquire() if any(each.needs_slab for each in batch) else None
         try:
             if self._gpu is not None and any(each.needs_gpu for each in batch):
                 torch.cuda.set_device(self._gpu)

@@ -11,6 +11,7 @@ from ...checkpoint.snapshot import Snapshot
 from ...patching.wrappers import Call, changed, innermost
 from ...runs import frameworks
 from ...storage.paths import StoragePath
+from ...undo import collector_paused
 from ..megatron.common import state_for_nan_check
 from . import known
 
@@ -52,6 +53,7 @@ class Stager:
         self._writer, self._folder, self._snapshot = writer, folder, Snapshot()
         self.search = nan.Search()
 
+    @collector_paused()
     def stage(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         self.search = nan.search(searchable(state_dict, self._folder))
         return self._snapshot.take(state_dict, self._stage_as_torch)
