@@ -44,9 +44,12 @@ def looks(folder, options, _):
         with phases.clocked(LOOKS) as spent:
             save = timed(partial(dcp.save, state, checkpoint_id=folder))
             restore = timed(partial(dcp.load, state, checkpoint_id=folder))
+        # The look ends in a round. A rank that comes early would have waited in the next one.
+        looked = torch.tensor(spent["divergent"])
+        dist.all_reduce(looked, dist.ReduceOp.MIN)
         return {
             "save_s": save, "load_s": restore,
-            "look_in_save_percent": 100 * spent["divergent"] / save,
+            "look_in_save_percent": 100 * looked.item() / save,
             "look_in_load_percent": 100 * spent["unread"] / restore,
         }  # fmt: skip
 
