@@ -1,5 +1,6 @@
 """Sharded safetensors, through torch's HuggingFaceStorageWriter and its reader."""
 
+import inspect
 import json
 import os
 import random
@@ -188,11 +189,12 @@ def test_an_error_on_one_of_the_writers_threads_fails_the_save(tmp_path):
         library.save = save_or_fail
         save(1, path, **options)
 
-    assert [each.kind for each in on_stock(lambda r: job(r, tmp_path / "stock"))] == [
-        "returned"
-    ] * 2
+    # The newest releases of torch raise a thread's error themselves.
+    is_lost = "error_queue" not in inspect.getsource(dcp.filesystem)
+    stocks = on_stock(lambda rank: job(rank, tmp_path / "stock"))
+    assert [each.kind for each in stocks] == ["returned" if is_lost else "raised"] * 2
     errors = run(lambda rank: str(raised_by(job, rank, tmp_path / "ours")))
-    assert all("was not written" in each for each in errors)
+    assert all(("was not written" if is_lost else "MemoryError") in each for each in errors)
     assert not verified(tmp_path / "stock").ok
 
 
