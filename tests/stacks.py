@@ -263,7 +263,9 @@ def run(name, arguments):
         stderr=subprocess.STDOUT, check=False,
     )  # fmt: skip
     print(f"\n===== {name} ({time.monotonic() - began:.0f} s)\n{done.stdout}", flush=True)
-    return done.returncode, (done.stdout.strip().splitlines() or ["no output"])[-1]
+    # Not the last line: some libraries print after pytest has ended.
+    summaries = re.findall(r"^\d+ \w+.* in \d+\.\d+s.*", done.stdout, re.MULTILINE)
+    return done.returncode, summaries[-1] if summaries else "no summary"
 
 
 def main():
