@@ -26,7 +26,8 @@ def die():
 def report(step, loss, wait_for_saves=lambda: None, model=None):
     """Print a step's loss. Then die, or put NaN into the model, if this is the step for that."""
     if dist.get_rank() == 0:
-        print(f"LOSS {step} {float(loss).hex()}", flush=True)
+        # In one write, so that another rank's output cannot come before the line's end.
+        print(f"LOSS {step} {float(loss).hex()}\n", end="", flush=True)
     if is_due("KILL_AT", step):
         wait_for_saves()
         die()
