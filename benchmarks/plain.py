@@ -47,36 +47,32 @@ class KeptStager(DefaultStager):
         self._state_dict_stager.close = lambda: None
 
 
+def training_step(operand):
+    for _ in range(KERNELS):
+        operand.add_(1)
+    measure.synchronize()
+
+
 def operand_of_a_step():
     """A tensor so large that a step's kernels on it take STEP_SECONDS."""
     if not GPU:
         return torch.zeros(1)
     operand = torch.zeros(1 << 25, device=DEVICE)
-
-    def step():
-        for _ in range(KERNELS):
-            operand.add_(1)
-        measure.synchronize()
-
-    return operand[: int(len(operand) * STEP_SECONDS / timed(step))]
+    seconds = timed(partial(training_step, operand))
+    return operand[: int(len(operand) * STEP_SECONDS / seconds)]
 
 
 class Training:
     def __init__(self, mode, options):
         self.mode, self.options, self.extras = mode, options, {}
         self.state = {"model": state_of(options["scale"])}
-        self.operand = operand_of_a_step()
+        self.step = partial(training_step, operand_of_a_step())
         if mode.startswith("pinned"):
             in_process = mode.endswith("process")
             staging = StagingOptions(GPU, in_process, True, GPU)
             kind = AsyncCheckpointerType.PROCESS if in_process else AsyncCheckpointerType.THREAD
             self.extras = {"async_stager": KeptStager(staging), "async_checkpointer_type": kind}
         self.group = dist.new_group(backend="gloo")
-
-    def step(self):
-        for _ in range(KERNELS):
-            self.operand.add_(1)
-        measure.synchronize()
 
     def begin_save(self, folder):
         """Returns the save's future once the state may change, or None if the save has ended."""
