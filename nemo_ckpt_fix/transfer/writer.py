@@ -234,9 +234,11 @@ class WriteJob(Job):
                 pipeline.finish()
 
     def _thread_count(self, files: int) -> int:
+        """Return how many threads may write that many files."""
         if self._snapshot is not None:
             # In the background, more threads than files would only take cores from training.
             return min(buffers.thread_count(), files)
+        # torch's async_save has taken its snapshot before this job was made.
         if any(segment.memory for segment in self._segments()):
             return min(buffers.ring_size(), max(files, _THREADS_FOR_COPIED))
         return buffers.ring_size()

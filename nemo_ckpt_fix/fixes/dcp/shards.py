@@ -21,7 +21,7 @@ def write_within(own: Save, writer: Any, call: Call, attempt: Attempt) -> object
         sealer = Sealer(own, _file_names(writer, plan_and_planner(writing)[0]), attempt)
         create_stream = functools.partial(sealer.create_stream, writer.fs.create_stream)
         with overriding(writer.fs, create_stream=create_stream), collector_running():
-            written: Any = writing.run()
+            written = writing.run()
             written.wait()  # Newer releases of torch put the cause of a failure into the future.
         own.note_written(sealer.finish())
         return written
